@@ -1,0 +1,1 @@
+"""The server: HTTP, scheduling and the step loop."""

@@ -1,0 +1,67 @@
+"""A request, its sampling settings and its output events: what the API and the engine exchange."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 256
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to choose tokens and when to stop. The API has checked every value."""
+
+    max_tokens: int  # at least 1
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy; otherwise at least 1e-6
+    top_k: int = 0  # 0 keeps all; otherwise below the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None  # None lets the engine draw one
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}  # noqa: RUF012 (msgspec copies an empty default)
+    stop_tokens: frozenset[int] = frozenset()  # with the model's EOS ids, unless they are ignored
+    top_logprobs: int | None = None  # None: no logprobs; 0: only the chosen token's
+
+
+class Logprobs(Struct, gc=False):
+    """One position's log-probabilities under the model, before temperature, bias and penalties."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Finish(Struct, frozen=True):
+    """Why a request ended. After "stop", the last token delivered is the stop token."""
+
+    reason: Literal["stop", "length", "error", "unavailable"]
+    message: str = ""
+
+
+class Output(Struct, gc=False):
+    """What one step added to a request. Only a finishing output can be without tokens."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs] | None
+    num_cached_tokens: int
+    finish: Finish | None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One sequence to generate. `n` choices are `n` requests that share a prompt."""
+
+    prompt: "array[int]"  # typecode "i"; not empty, never changed
+    sampling: Sampling
+    deliver: Callable[[Output], None]  # called on the loop; must not block or raise
+    choice: int = 0  # gives each choice of one seed its own random draws
+
+
+class Unavailable(Exception):
+    """The engine takes no more requests for now. The message says why."""
