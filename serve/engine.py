@@ -1,0 +1,77 @@
+"""Rank 0's actor: takes requests from the API, plans steps, and hands out their results."""
+
+import asyncio
+import hashlib
+import random
+from collections.abc import Sequence
+
+from serve.plan import Kind, StepPlan, StepResult
+from serve.request import Finish, Output, Request, Unavailable
+from serve.scheduler.scheduler import Scheduler
+
+
+class Engine:
+    """Every method runs on the event loop and returns at once."""
+
+    def __init__(self, scheduler: Scheduler, seed: int | None = None) -> None:
+        self.scheduler = scheduler
+        self._seeds = random.Random(seed)
+        self._has_work = asyncio.Event()
+        self._is_draining = False
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of prompt plus output that one request may have."""
+        return self.scheduler.capacity.max_length
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Accept all of the requests, or raise `Unavailable` and accept none."""
+        if self._is_draining:
+            raise Unavailable("the server is shutting down")
+        for request in requests:
+            seed = request.sampling.seed
+            seed = self._seeds.getrandbits(64) if seed is None else seed
+            digest = hashlib.blake2b(f"{seed} {request.choice}".encode(), digest_size=8).digest()
+            self.scheduler.add(request, int.from_bytes(digest))
+        self._has_work.set()
+
+    def abort(self, request: Request) -> None:
+        """Stop work on a request. Outputs that were already committed may still be delivered."""
+        self.scheduler.remove(request)
+
+    def drain(self) -> None:
+        """Refuse new requests, and stop the step loop once the present ones have ended."""
+        self._is_draining = True
+        self._has_work.set()
+
+    def fail_all(self, finish: Finish) -> None:
+        """End every request now, each with this last output."""
+        for request in self.scheduler.requests:
+            self.scheduler.remove(request)
+            _deliver_soon([(request, Output([], None, 0, finish))])
+
+    def plan(self) -> StepPlan:
+        if plan := self.scheduler.plan():
+            return plan
+        return StepPlan(Kind.STOP if self._is_draining and not self._is_busy() else Kind.IDLE)
+
+    def commit(self, result: StepResult) -> None:
+        _deliver_soon(self.scheduler.commit(result))
+
+    async def wait_for_work(self) -> None:
+        while not (self._is_busy() or self._is_draining):
+            self._has_work.clear()
+            await self._has_work.wait()
+
+    def _is_busy(self) -> bool:
+        return bool(self.scheduler.num_running or self.scheduler.num_waiting)
+
+
+def _deliver_soon(outputs: list[tuple[Request, Output]]) -> None:
+    """Deliver when the step loop next yields, which is after it has launched another step."""
+
+    def deliver() -> None:
+        for request, output in outputs:
+            request.deliver(output)
+
+    asyncio.get_running_loop().call_soon(deliver)

@@ -1,0 +1,39 @@
+"""The step loop of every rank."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from serve.channel import Channel
+from serve.engine import Engine
+from serve.plan import Kind, StepPlan, StepResult
+from serve.worker import Worker
+
+
+class StepRunner(Protocol):
+    def launches_quickly(self, plan: StepPlan) -> bool: ...
+
+    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+        """Start a step, and return the call that waits for its result."""
+
+
+async def run_steps(
+    engine: Engine | None, channel: Channel, runner: StepRunner, worker: Worker, depth: int
+) -> None:
+    """Run until a plan says stop, with up to `depth` steps in flight. Rank 0 has the engine."""
+    in_flight: deque[asyncio.Future[Callable[[], StepResult]]] = deque()
+    while True:
+        plan = await (channel.send(engine.plan()) if engine else channel.receive())
+        if plan.kind is Kind.STEP:
+            launch = partial(runner.launch, plan)
+            in_flight.append(worker.run(launch, is_quick=runner.launches_quickly(plan)))
+        while len(in_flight) >= (depth if plan.kind is Kind.STEP else 1):
+            result = await asyncio.to_thread(await in_flight.popleft())
+            if engine:
+                engine.commit(result)
+        if plan.kind is Kind.STOP:
+            return
+        if plan.kind is Kind.IDLE:
+            await (channel.wake_after(engine.wait_for_work()) if engine else channel.sleep())

@@ -1,0 +1,115 @@
+"""The records that the scheduler and the runner share, and a plan's flat integer encoding."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from serve.request import Logprobs
+
+Ints = NDArray[np.int32]
+Records = NDArray[np.void]
+
+
+def record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    """A record of four-byte fields, so that an array of them can be viewed as flat int32."""
+    fields = [(name, "i4") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields)
+
+
+# A request that takes a row. `length` counts the tokens that the cache already holds, and stop
+# tokens are barred until the request is `min_length` long. `top_logprobs` is -1 for none.
+ADMISSION = record(
+    "row length prompt_length min_length key_low key_high top_k top_logprobs num_biases num_stops",
+    "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty",
+)
+# An entry in a row's list of biases: first its `num_biases` own, then its `num_stops` barred ids.
+BIAS = record("row index token", "value")
+# An entry in a row's page table.
+PAGE = record("row index page")
+# A row that takes part in the step, with `width` new tokens. `length` is what precedes them: exact
+# for a chunk, and an upper bound for a stream, whose steps in flight have an unknown yield.
+# `shared_pages` counts the leading pages that a stream has in common with the one before it.
+ROW = record("row width length shared_pages")
+
+
+class Kind(IntEnum):
+    STEP = 0
+    IDLE = 1  # finish the steps in flight, then sleep until rank 0 sets this plan's key
+    STOP = 2
+
+
+class StepPlan(Struct, eq=False):
+    """What changed since the last plan, and what to run.
+
+    The first `num_streams` rows continue from tokens that are on the device. The others are chunks
+    of prompts, whose tokens are in `tokens`. The first `num_sampling` rows yield tokens: that is
+    all of them, unless the last is a chunk that leaves its prompt unfinished.
+    """
+
+    kind: Kind
+    number: int = 0
+    num_streams: int = 0
+    num_sampling: int = 0
+    admissions: Records = field(default_factory=lambda: np.empty(0, ADMISSION))
+    biases: Records = field(default_factory=lambda: np.empty(0, BIAS))
+    pages: Records = field(default_factory=lambda: np.empty(0, PAGE))
+    rows: Records = field(default_factory=lambda: np.empty(0, ROW))
+    tokens: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+
+
+class StepResult(Struct):
+    """What each sampling row yielded. No tokens means that its logits were not finite."""
+
+    tokens: list[list[int]]
+    logprobs: dict[int, list[Logprobs]]  # by index into `tokens`, for the rows that asked
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    """What the runner has room for, and so what the scheduler may plan."""
+
+    num_rows: int
+    num_pages: int
+    page_size: int
+    max_length: int  # of prompt plus output; the pool holds at least one such request
+    max_chunk: int  # prompt tokens in a step
+    max_width: int = 1  # tokens of a stream in a step: its last token and the drafts after it
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.max_chunk + self.num_rows * self.max_width
+
+
+class StepCosts(Struct, frozen=True):
+    """How long steps take, as measured at start-up."""
+
+    sizes: Sequence[int]  # ascending token counts; the last covers the largest step
+    step_ms: Sequence[float]  # for each size, with next to nothing to attend to
+    read_ms: float  # for each key that a stream reads
+    pair_ms: float  # for each pair of a prompt token and a key
+
+
+SECTIONS = (ADMISSION, BIAS, PAGE, ROW, np.dtype(np.int32))
+HEADER_SIZE = 5 + len(SECTIONS)
+
+
+def encode(plan: StepPlan) -> Ints:
+    """Flatten a plan. The first integer is the length of the whole."""
+    arrays = (plan.admissions, plan.biases, plan.pages, plan.rows, plan.tokens)
+    sections = [array.view(np.int32) for array in arrays]
+    sizes = [len(section) for section in sections]
+    scalars = (plan.kind, plan.number % 2**31, plan.num_streams, plan.num_sampling)
+    header = np.array([HEADER_SIZE + sum(sizes), *scalars, *sizes], np.int32)
+    return np.concatenate([header, *sections])
+
+
+def decode(flat: Ints) -> StepPlan:
+    """The plan at the start of `flat`, as views of it."""
+    _, kind, number, num_streams, num_sampling, *sizes = flat[:HEADER_SIZE].tolist()
+    sections, start = [], HEADER_SIZE
+    for size, dtype in zip(sizes, SECTIONS, strict=True):
+        sections.append(flat[start : start + size].view(dtype))
+        start += size
+    return StepPlan(Kind(kind), number, num_streams, num_sampling, *sections)  # type: ignore[arg-type]

@@ -1,0 +1,246 @@
+"""Admission, preemption and the contents of each step."""
+
+import math
+from collections import OrderedDict, deque
+
+from serve.plan import Capacity, StepCosts, StepPlan, StepResult
+from serve.request import Finish, Output, Request
+from serve.scheduler.budget import Backlog, Streams, prompt_budget
+from serve.scheduler.pages import PagePool
+from serve.scheduler.sequence import Seat, Sequence, StreamOrder
+from serve.scheduler.step import Step
+
+# At a conservativeness of 1, admission leaves room for this share of the output still to come.
+OUTPUT_RESERVE = 0.3
+MAX_EXPECTED_OUTPUT = 4096
+NOT_FINITE = Finish("error", "the model's logits for this request were not finite")
+
+
+class Scheduler:
+    """Streams advance in every step; prompts fill what is left of it, in order of arrival.
+
+    So at most one prompt is ever unfinished. Its pages are shared as soon as their write is
+    planned, which lets the requests behind it reuse its prefix, even within the same step.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        costs: StepCosts,
+        *,
+        shares_prefixes: bool = True,
+        splits_prompts: bool = True,
+        conservativeness: float = 1.0,
+    ) -> None:
+        self.capacity = capacity
+        self.pool = PagePool(capacity.num_pages, capacity.page_size, shares_prefixes)
+        self.progress = 0  # grows whenever some request gets further than it has been
+        self.num_preemptions = 0
+        self.num_waiting_tokens = 0
+        self._costs = costs
+        self._splits_prompts = splits_prompts
+        self._reserve_share = min(1.0, OUTPUT_RESERVE * conservativeness)
+        self._sequences: dict[Request, Sequence] = {}
+        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[Seat, None] = {}  # oldest first
+        self._streams = StreamOrder()
+        self._unfinished: Seat | None = None
+        self._free_rows = list(reversed(range(capacity.num_rows)))
+        self._in_flight: deque[Step] = deque()
+
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._sequences)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    def add(self, request: Request, key: int) -> None:
+        max_length = len(request.prompt) + request.sampling.max_tokens - 1
+        assert max_length < self.capacity.max_length
+        self._sequences[request] = Sequence(request, key, request.prompt[:], max_length)
+        self._enqueue(self._sequences[request])
+
+    def remove(self, request: Request) -> None:
+        """End a request wherever it is. One that has already ended is left alone."""
+        if sequence := self._sequences.pop(request, None):
+            if sequence in self._waiting:
+                self._dequeue(sequence)
+            if sequence.seat and not sequence.seat.is_leaving:
+                self._vacate(sequence.seat)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can run before the steps in flight are committed."""
+        step = Step()
+        may_admit = self._make_room(step)
+        streams = self._add_streams(step)
+        self._add_prompts(step, streams, may_admit)
+        if not step.seats:
+            return None
+        self._in_flight.append(step)
+        return step.to_plan()
+
+    def commit(self, result: StepResult) -> list[tuple[Request, Output]]:
+        """Take in the result of the oldest step in flight."""
+        step = self._in_flight.popleft()
+        outputs = []
+        for index, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
+            if index < step.num_streams:
+                seat.length -= step.widths[index] - len(tokens)
+            seat.is_spoiled |= not tokens
+            sequence, request = seat.sequence, seat.sequence.request
+            if request not in self._sequences:
+                continue
+            finish = sequence.append(tokens) if tokens else NOT_FINITE
+            if sequence in self._waiting:
+                self.num_waiting_tokens += len(tokens)
+            logprobs = result.logprobs[index][: len(tokens)] if index in result.logprobs else None
+            outputs.append((request, Output(tokens, logprobs, sequence.num_cached_tokens, finish)))
+            if finish:
+                self.remove(request)
+            else:
+                self.pool.share(seat.lease, sequence.tokens, len(sequence.tokens) - 1)
+        self.progress += len(outputs)
+        if step.unfinished_end > (last := step.seats[-1].sequence).furthest:
+            self.progress += 1
+            last.furthest = step.unfinished_end
+        for seat in step.seats:
+            seat.num_steps -= 1
+            if seat.is_leaving and not seat.num_steps:
+                self._release(seat)
+        return outputs
+
+    def _make_room(self, step: Step) -> bool:
+        """Give the streams pages for this step, oldest first. False if some have to go without."""
+        width = self.capacity.max_width
+        cramped = [seat for seat in self._running if seat.length + width > seat.room]
+        for seat in cramped:
+            if seat is self._unfinished:
+                continue
+            length = min(seat.length + width, seat.sequence.max_length)
+            num_pages = self._count_pages(length) - len(seat.lease.pages)
+            while num_pages > self.pool.num_available and not seat.is_leaving:
+                if len(self._free_rows) + len(self._running) < self.capacity.num_rows:
+                    return False  # a seat is leaving, and its pages may be enough
+                self._preempt(next(reversed(self._running)))
+            if num_pages > 0 and not seat.is_leaving:
+                self._grow(step, seat, num_pages, len(seat.lease.pages))
+        return True
+
+    def _add_streams(self, step: Step) -> Streams:
+        max_width = self.capacity.max_width
+        shared_pages = total_shared_pages = num_keys = 0
+        for seat in self._streams.seats:
+            if seat.shared_pages < shared_pages:
+                shared_pages = seat.shared_pages  # the least overlap since the last row added
+            if (width := seat.room - seat.length) > 0:
+                step.add_row(seat, width if width < max_width else max_width, shared_pages)
+                num_keys += seat.length
+                total_shared_pages += shared_pages
+                shared_pages = self.capacity.num_pages
+        step.num_streams = len(step.seats)
+        num_shared = total_shared_pages * self.capacity.page_size
+        return Streams(step.num_streams, sum(step.widths), num_keys - num_shared, num_shared)
+
+    def _add_prompts(self, step: Step, streams: Streams, may_admit: bool) -> None:
+        reserve = sum(map(self._reserve, self._running)) if self._can_admit() else 0.0
+        seat = self._unfinished or (self._admit(step, reserve) if may_admit else None)
+        if seat is None:
+            return
+        num_tokens = len(seat.sequence.tokens) - seat.length + self.num_waiting_tokens
+        num_prompts = 1 + min(len(self._waiting), len(self._free_rows))
+        backlog = Backlog(num_prompts, num_tokens, seat.length)
+        budget = prompt_budget(self._costs, streams, backlog, self.capacity.max_chunk)
+        while seat:
+            tokens, context = seat.sequence.tokens, seat.length
+            width = budget.chunk(context, len(tokens) - context)
+            if not self._splits_prompts and width < len(tokens) - context:
+                width = len(tokens) - context if len(step.seats) == step.num_streams else 0
+            if width == 0:
+                return
+            step.add_chunk(seat, width)
+            self.pool.share(seat.lease, tokens, seat.length)
+            if seat.length < len(tokens):
+                return
+            self._unfinished = None
+            self._streams.add(seat)
+            budget = budget.after(context, width)
+            reserve += self._reserve(seat)
+            seat = self._admit(step, reserve) if may_admit and budget.num_tokens > 0 else None
+
+    def _can_admit(self) -> bool:
+        # A sequence that was just preempted keeps its seat until its last step is committed.
+        return bool(self._free_rows and self._waiting and not next(iter(self._waiting)).seat)
+
+    def _admit(self, step: Step, reserve: float) -> Seat | None:
+        """Seat the first waiting sequence, if its prompt fits beside `reserve` tokens."""
+        if not self._can_admit():
+            return None
+        sequence = next(iter(self._waiting))
+        lease = self.pool.open(sequence.tokens)
+        seat = Seat(sequence, self._free_rows[-1], lease, len(lease.pages) * self.capacity.page_size)
+        num_pages = self._count_pages(len(sequence.tokens)) - len(lease.pages)
+        spare_pages = self._count_pages(reserve + self._reserve(seat)) if self._running else 0
+        if num_pages + spare_pages > self.pool.num_available:
+            self.pool.close(lease, sequence.tokens, 0)
+            return None
+        self._dequeue(sequence)
+        self._free_rows.pop()
+        self._running[seat] = None
+        self._unfinished = sequence.seat = seat
+        if sequence.num_cached_tokens < 0:
+            sequence.num_cached_tokens = seat.length
+        step.add_admission(seat)
+        self._grow(step, seat, num_pages, 0)
+        return seat
+
+    def _reserve(self, seat: Seat) -> float:
+        remaining = seat.sequence.max_length - len(seat.sequence.tokens)
+        return self._reserve_share * min(remaining, MAX_EXPECTED_OUTPUT)
+
+    def _grow(self, step: Step, seat: Seat, num_pages: int, num_pages_sent: int) -> None:
+        self.pool.grow(seat.lease, num_pages)
+        seat.room = min(len(seat.lease.pages) * self.capacity.page_size, seat.sequence.max_length)
+        step.add_pages(seat, num_pages_sent)
+
+    def _preempt(self, seat: Seat) -> None:
+        self.num_preemptions += 1
+        self._enqueue(seat.sequence)
+        self._waiting.move_to_end(seat.sequence, last=False)
+        self._vacate(seat)
+
+    def _vacate(self, seat: Seat) -> None:
+        """Take a seat out of all later steps: the one way out for finish, abort and preemption."""
+        seat.is_leaving = True
+        del self._running[seat]
+        if seat is self._unfinished:
+            self._unfinished = None
+        else:
+            self._streams.remove(seat)
+        if not seat.num_steps:
+            self._release(seat)
+
+    def _release(self, seat: Seat) -> None:
+        tokens = seat.sequence.tokens
+        if seat.is_spoiled:
+            self.pool.quarantine(seat.lease)
+        length = 0 if seat.is_spoiled else min(seat.length, len(tokens) - 1)
+        self.pool.close(seat.lease, tokens, length)
+        self._free_rows.append(seat.row)
+        seat.sequence.seat = None
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._waiting[sequence] = None
+        self.num_waiting_tokens += len(sequence.tokens)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        del self._waiting[sequence]
+        self.num_waiting_tokens -= len(sequence.tokens)
+
+    def _count_pages(self, num_tokens: float) -> int:
+        return math.ceil(num_tokens / self.capacity.page_size)

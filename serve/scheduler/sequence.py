@@ -1,0 +1,79 @@
+"""The scheduler's view of one request."""
+
+from array import array
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from serve.request import Finish, Request
+from serve.scheduler.pages import Lease
+
+STOPPED = Finish("stop")
+FULL_LENGTH = Finish("length")
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Lives from arrival to finish, across any preemptions."""
+
+    request: Request
+    key: int  # 64 bits that, with a position, decide every random draw
+    tokens: "array[int]"  # the prompt, then the committed output
+    max_length: int  # tokens that may ever need KV: the last one sampled needs none
+    num_cached_tokens: int = -1  # found in the cache when first admitted
+    furthest: int = 0  # the end of the furthest chunk computed so far
+    seat: "Seat | None" = None
+
+    def append(self, tokens: list[int]) -> Finish | None:
+        """Add a step's yield. If that ends the request, cut `tokens` there and say why."""
+        stop_tokens = self.request.sampling.stop_tokens
+        for count, token in enumerate(tokens, 1):
+            self.tokens.append(token)
+            if token in stop_tokens or len(self.tokens) > self.max_length:
+                del tokens[count:]
+                return STOPPED if token in stop_tokens else FULL_LENGTH
+        return None
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A sequence's row and pages, from its admission until no step in flight can touch them."""
+
+    sequence: Sequence
+    row: int
+    lease: Lease
+    length: int  # the most that the device's length can be once the steps in flight are done
+    room: int = 0  # the length that its pages and its token limit allow
+    shared_pages: int = 0  # leading pages in common with the stream before it
+    num_steps: int = 0  # in flight
+    is_leaving: bool = False
+    is_spoiled: bool = False  # its KV may hold values that are not finite
+
+
+class StreamOrder:
+    """The seats past their prompt, sorted so that those with a common prefix are neighbours.
+
+    A page table only grows, and by private pages, so the overlaps never change.
+    """
+
+    def __init__(self) -> None:
+        self.seats: list[Seat] = []
+
+    def add(self, seat: Seat) -> None:
+        index = bisect_left(self.seats, seat.lease.pages, key=lambda other: other.lease.pages)
+        self.seats.insert(index, seat)
+        for later in range(max(index, 1), min(index + 2, len(self.seats))):
+            self.seats[later].shared_pages = _overlap(self.seats[later - 1], self.seats[later])
+
+    def remove(self, seat: Seat) -> None:
+        index = self.seats.index(seat)
+        del self.seats[index]
+        if index < len(self.seats):
+            later = self.seats[index]
+            later.shared_pages = min(later.shared_pages, seat.shared_pages)
+
+
+def _overlap(first: Seat, second: Seat) -> int:
+    # A cached page has one path to it, so two tables agree up to some point and never after.
+    ours, theirs = first.lease, second.lease
+    candidates = range(min(ours.num_shared, theirs.num_shared))
+    return bisect_left(candidates, True, key=lambda index: ours.pages[index] != theirs.pages[index])

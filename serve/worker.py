@@ -1,0 +1,32 @@
+"""The thread for calls that would block the event loop and must keep their order."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Runs calls one at a time, in order, so that every rank issues its collectives alike."""
+
+    def __init__(self, device: torch.device) -> None:
+        select_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, "worker", select_device)
+        self._last: Future[Any] | None = None
+
+    def run(self, call: Callable[[], T], *, is_quick: bool = False) -> asyncio.Future[T]:
+        """Start `call` after all earlier ones.
+
+        A quick call is made here and now if it can be: on the thread, each of its returns from
+        torch would wait for the interpreter lock while the loop writes to its clients.
+        """
+        if is_quick and (self._last is None or self._last.done()):
+            done = asyncio.get_running_loop().create_future()
+            done.set_result(call())
+            return done
+        self._last = self._thread.submit(call)
+        return asyncio.wrap_future(self._last)
