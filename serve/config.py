@@ -1,0 +1,181 @@
+"""Every option, declared once. The flags and `--help` derive from the fields of `Config`."""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+API_KEY_VARIABLE = "LOCKSTEP_API_KEY"
+DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+
+def _checked(
+    convert: Callable[[str], Any], is_valid: Callable[[Any], object], expected: str
+) -> dict[str, Any]:
+    """The argparse settings for a value that must pass `is_valid`."""
+
+    def parse(text: str) -> Any:
+        try:
+            if is_valid(value := convert(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+
+    return {"type": parse, "metavar": {int: "N", float: "X"}.get(convert, "TEXT")}
+
+
+TEXT = _checked(str, bool, "some text")
+COUNT = _checked(int, lambda n: 0 < n < 2**31, f"an integer from 1 to {2**31 - 1}")
+INDEX = _checked(int, lambda n: n >= 0, "an integer of 0 or more")
+PORT = _checked(int, lambda n: 0 <= n < 2**16, "a port from 0 to 65535")
+CHUNK = _checked(int, lambda n: n == -1 or 0 < n < 2**31, "a positive integer, or -1 for off")
+PAGE = _checked(int, lambda n: n in [2**i for i in range(9)], "a power of two from 1 to 256")
+SEED = _checked(int, lambda n: 0 <= n < 2**63, "an integer from 0 to 2**63 - 1")
+FRACTION = _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1")
+FACTOR = _checked(float, lambda x: 0 <= x < math.inf, "a number of 0 or more")
+SECONDS = _checked(float, lambda x: 0 < x <= 1e7, "seconds, above 0 and at most 1e7")
+JSON_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+SWITCH = {"action": "store_true"}
+
+
+def _one_of(*choices: str, fold: Callable[[str], str] = str.lower) -> dict[str, Any]:
+    return {"type": fold, "choices": choices}
+
+
+def _group(title: str) -> Callable[..., Any]:
+    """The function that declares an option under this title of `--help`."""
+
+    def option(default: Any, kind: dict[str, Any], text: str, *aliases: str, **more: Any) -> Any:
+        metadata = {"group": title, "aliases": aliases, "argument": {**kind, "help": text}}
+        if callable(default):
+            return field(default_factory=default, metadata=metadata, **more)
+        return field(default=default, metadata=metadata, **more)
+
+    return option
+
+
+_model, _http, _devices = _group("model"), _group("HTTP"), _group("devices")
+_scheduling, _graphs = _group("memory and scheduling"), _group("CUDA graphs")
+_speculation, _operation = _group("speculation"), _group("operation")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The server's options. None means that the value is worked out at start-up."""
+
+    model_path: str = _model(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", TEXT, "a folder or a Hub id", "--model"
+    )
+    tokenizer_path: str | None = _model(None, TEXT, "a folder or a Hub id (default: the model's)")
+    served_model_name: str | None = _model(None, TEXT, "the name in replies (default: the path)")
+    revision: str | None = _model(None, TEXT, "the model's branch, tag or commit on the Hub")
+    download_dir: str | None = _model(None, TEXT, "the download cache (default: the Hub's own)")
+    trust_remote_code: bool = _model(False, SWITCH, "allow Python that comes with the checkpoint")
+    dtype: str = _model("auto", _one_of(*DTYPES), "of weights, activations and the KV cache")
+    load_format: str = _model(
+        "auto", _one_of("auto", "safetensors", "dummy"), "dummy makes random weights"
+    )
+    context_length: int | None = _model(
+        None, COUNT, "the most tokens of prompt plus output (default: the model's)"
+    )
+    json_model_override_args: dict[str, Any] = _model(
+        dict, JSON_OBJECT, "a JSON object whose fields replace those of config.json"
+    )
+
+    host: str = _http("127.0.0.1", TEXT, "the address to listen on")
+    port: int = _http(30000, PORT, "the port to listen on; 0 takes a free one")
+    api_key: str | None = _http(
+        None, TEXT, f"the bearer token to require (default: ${API_KEY_VARIABLE})", repr=False
+    )
+    max_queued_requests: int | None = _http(
+        None, COUNT, "refuse requests while this many wait (default: bounded by memory)"
+    )
+
+    device: str = _devices("auto", _one_of("auto", "cuda", "cpu"), "auto takes GPUs if any exist")
+    tp_size: int | None = _devices(
+        None, COUNT, "tensor-parallel ranks (default: torchrun's)", "--tp", "--tensor-parallel-size"
+    )
+    base_gpu_id: int = _devices(0, INDEX, "the GPU of each node's first rank")
+
+    mem_fraction_static: float | None = _scheduling(
+        None, FRACTION, "the share of device memory for weights and the KV pool (default: computed)"
+    )
+    max_total_tokens: int | None = _scheduling(
+        None, COUNT, "the most tokens in the KV pool (default: what fits)"
+    )
+    max_running_requests: int | None = _scheduling(
+        None, COUNT, "the most requests in a step (default: computed)"
+    )
+    chunked_prefill_size: int | None = _scheduling(
+        None, CHUNK, "the most prompt tokens in a step; -1 never splits one (default: by device)"
+    )
+    enable_mixed_chunk: bool = _scheduling(
+        True, SWITCH, "always on: running requests advance in every step"
+    )
+    schedule_conservativeness: float = _scheduling(
+        1.0, FACTOR, "scales the room kept for output; lower admits more and preempts more"
+    )
+    page_size: int = _scheduling(16, PAGE, "tokens in a KV page")
+    disable_radix_cache: bool = _scheduling(False, SWITCH, "never reuse a prefix")
+    disable_overlap_schedule: bool = _scheduling(
+        False, SWITCH, "plan a step only once the one before it has ended"
+    )
+
+    disable_cuda_graph: bool = _graphs(
+        False,
+        SWITCH,
+        "launch every kernel eagerly; prompts and streams share graphs, so each name turns off all",
+        "--disable-decode-cuda-graph",
+        "--disable-prefill-cuda-graph",
+    )
+    cuda_graph_bs: tuple[int, ...] | None = _graphs(
+        None,
+        {**COUNT, "nargs": "+"},
+        "the request counts to capture (default: computed)",
+        "--cuda-graph-bs-decode",
+    )
+    cuda_graph_max_bs: int | None = _graphs(
+        None, COUNT, "the largest of them (default: computed)", "--cuda-graph-max-bs-decode"
+    )
+
+    speculative_algorithm: str = _speculation(
+        "NONE", _one_of("NONE", fold=str.upper), "how to draft tokens"
+    )
+
+    random_seed: int | None = _operation(
+        None, SEED, "fixes the seeds of requests that bring none (default: random)"
+    )
+    log_level: str = _operation("info", _one_of(*LOG_LEVELS), "the least severe messages to show")
+    watchdog_timeout: float = _operation(
+        300.0, SECONDS, "seconds that requests may go without progress before the job stops"
+    )
+    dist_timeout: float = _operation(600.0, SECONDS, "seconds that a collective waits for a rank")
+    drain_timeout: float = _operation(
+        25.0, SECONDS, "seconds that requests get to finish after a signal to stop"
+    )
+
+
+def parse_config(arguments: Sequence[str] | None = None) -> Config:
+    """Read a command line. A mistake in it prints one message and exits."""
+    parser = argparse.ArgumentParser(
+        prog="serve",
+        usage="torchrun [--nproc-per-node N] -m serve [options]",
+        description="Serve a language model over HTTP, tensor parallel across torchrun's ranks.",
+        argument_default=argparse.SUPPRESS,
+    )
+    titles = dict.fromkeys(option.metadata["group"] for option in fields(Config))
+    groups = {title: parser.add_argument_group(title) for title in titles}
+    for option in fields(Config):
+        argument = dict(option.metadata["argument"])
+        if type(option.default) in (str, int, float):
+            argument["help"] += f" (default: {option.default})"
+        flags = ["--" + option.name.replace("_", "-"), *option.metadata["aliases"]]
+        groups[option.metadata["group"]].add_argument(*flags, **argument)
+    given = vars(parser.parse_args(arguments))
+    given.setdefault("api_key", os.environ.get(API_KEY_VARIABLE) or None)
+    return Config(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
