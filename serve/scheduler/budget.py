@@ -12,14 +12,14 @@ PROMPT_URGENCY = 5.0  # a step of waiting for a first token weighs as much as th
 
 
 class Streams(NamedTuple):
-    count: int
+    num_rows: int
     num_tokens: int
     num_keys: int  # read by their attention; a shared prefix counts once
     num_shared_keys: int  # attended to besides, as part of a prefix that another stream reads
 
 
 class Backlog(NamedTuple):
-    count: int
+    num_prompts: int
     num_tokens: int
     context: int  # tokens before the next chunk of the first prompt
 
@@ -51,7 +51,7 @@ def prompt_budget(costs: StepCosts, streams: Streams, backlog: Backlog, max_chun
     Small chunks ride almost free in a step that is bound by reading the weights, but they keep the
     prompts waiting for more steps. Large ones slow every stream.
     """
-    if not streams.count:
+    if not streams.num_rows:
         return Budget(max_chunk)
 
     def products_ms(width: int) -> float:
@@ -60,7 +60,7 @@ def prompt_budget(costs: StepCosts, streams: Streams, backlog: Backlog, max_chun
     bare_ms = products_ms(0)
     alone_ms = bare_ms + streams.num_keys * costs.read_ms + streams.num_shared_keys * costs.pair_ms
     spare_ms = (MAX_SLOWDOWN - 1) * alone_ms
-    wait_ms = PROMPT_URGENCY * alone_ms * backlog.count / streams.count
+    wait_ms = PROMPT_URGENCY * alone_ms * backlog.num_prompts / streams.num_rows
 
     def spare_pairs(width: int) -> float:
         return (spare_ms - (products_ms(width) - bare_ms)) / costs.pair_ms

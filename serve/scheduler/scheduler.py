@@ -2,11 +2,12 @@
 
 import math
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 
 from serve.plan import Capacity, StepCosts, StepPlan, StepResult
 from serve.request import Finish, Output, Request
 from serve.scheduler.budget import Backlog, Streams, prompt_budget
-from serve.scheduler.pages import PagePool
+from serve.scheduler.pages import Lease, PagePool
 from serve.scheduler.sequence import Seat, Sequence, StreamOrder
 from serve.scheduler.step import Step
 
@@ -92,19 +93,16 @@ class Scheduler:
         for index, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
             if index < step.num_streams:
                 seat.length -= step.widths[index] - len(tokens)
-            seat.is_spoiled |= not tokens
+            if not tokens:
+                seat.is_spoiled = True
+                self.pool.quarantine(seat.lease)
             sequence, request = seat.sequence, seat.sequence.request
-            if request not in self._sequences:
-                continue
-            finish = sequence.append(tokens) if tokens else NOT_FINITE
-            if sequence in self._waiting:
-                self.num_waiting_tokens += len(tokens)
-            logprobs = result.logprobs[index][: len(tokens)] if index in result.logprobs else None
-            outputs.append((request, Output(tokens, logprobs, sequence.num_cached_tokens, finish)))
-            if finish:
-                self.remove(request)
-            else:
-                self.pool.share(seat.lease, sequence.tokens, len(sequence.tokens) - 1)
+            if request in self._sequences:
+                finish = self._append(seat, tokens)
+                logprobs = result.logprobs.get(index)
+                logprobs = logprobs and logprobs[: len(tokens)]
+                output = Output(tokens, logprobs, sequence.num_cached_tokens, finish)
+                outputs.append((request, output))
         self.progress += len(outputs)
         if step.unfinished_end > (last := step.seats[-1].sequence).furthest:
             self.progress += 1
@@ -114,6 +112,18 @@ class Scheduler:
             if seat.is_leaving and not seat.num_steps:
                 self._release(seat)
         return outputs
+
+    def _append(self, seat: Seat, tokens: list[int]) -> Finish | None:
+        sequence = seat.sequence
+        finish = sequence.append(tokens) if tokens else NOT_FINITE
+        if seat.is_leaving:  # preempted while this step ran
+            self.num_waiting_tokens += len(tokens)
+        length = len(sequence.tokens) - 1
+        if finish:
+            self.remove(sequence.request)
+        elif length % self.capacity.page_size < len(tokens):  # this step filled a page
+            self.pool.share(seat.lease, sequence.tokens, length)
+        return finish
 
     def _make_room(self, step: Step) -> bool:
         """Give the streams pages for this step, oldest first. False if some have to go without."""
@@ -148,8 +158,8 @@ class Scheduler:
         return Streams(step.num_streams, sum(step.widths), num_keys - num_shared, num_shared)
 
     def _add_prompts(self, step: Step, streams: Streams, may_admit: bool) -> None:
-        reserve = sum(map(self._reserve, self._running)) if self._can_admit() else 0.0
-        seat = self._unfinished or (self._admit(step, reserve) if may_admit else None)
+        admitted = self._admit(step) if may_admit else iter(())
+        seat = self._unfinished or next(admitted, None)
         if seat is None:
             return
         num_tokens = len(seat.sequence.tokens) - seat.length + self.num_waiting_tokens
@@ -170,37 +180,42 @@ class Scheduler:
             self._unfinished = None
             self._streams.add(seat)
             budget = budget.after(context, width)
-            reserve += self._reserve(seat)
-            seat = self._admit(step, reserve) if may_admit and budget.num_tokens > 0 else None
+            seat = next(admitted, None) if budget.num_tokens > 0 else None
 
-    def _can_admit(self) -> bool:
-        # A sequence that was just preempted keeps its seat until its last step is committed.
-        return bool(self._free_rows and self._waiting and not next(iter(self._waiting)).seat)
+    def _admit(self, step: Step) -> Iterator[Seat]:
+        """Seat one more waiting sequence whenever asked, while they fit beside the reserve."""
+        reserve = None
+        while self._waiting and self._free_rows:
+            sequence = next(iter(self._waiting))
+            if sequence.seat:
+                return  # just preempted: it keeps its seat until its last step is committed
+            if reserve is None:
+                reserve = sum(self._reserve(seat.sequence) for seat in self._running)
+            reserve += self._reserve(sequence)
+            lease = self.pool.open(sequence.tokens)
+            # One token more makes the table end in a private page, which `StreamOrder` needs.
+            length = min(len(sequence.tokens) + 1, sequence.max_length)
+            num_pages = self._count_pages(length) - len(lease.pages)
+            spare_pages = self._count_pages(reserve) if self._running else 0
+            if num_pages + spare_pages > self.pool.num_available:
+                self.pool.close(lease, sequence.tokens, 0)
+                return
+            yield self._seat(step, sequence, lease, num_pages)
 
-    def _admit(self, step: Step, reserve: float) -> Seat | None:
-        """Seat the first waiting sequence, if its prompt fits beside `reserve` tokens."""
-        if not self._can_admit():
-            return None
-        sequence = next(iter(self._waiting))
-        lease = self.pool.open(sequence.tokens)
-        seat = Seat(sequence, self._free_rows[-1], lease, len(lease.pages) * self.capacity.page_size)
-        num_pages = self._count_pages(len(sequence.tokens)) - len(lease.pages)
-        spare_pages = self._count_pages(reserve + self._reserve(seat)) if self._running else 0
-        if num_pages + spare_pages > self.pool.num_available:
-            self.pool.close(lease, sequence.tokens, 0)
-            return None
+    def _seat(self, step: Step, sequence: Sequence, lease: Lease, num_new_pages: int) -> Seat:
+        num_cached_tokens = len(lease.pages) * self.capacity.page_size
+        seat = Seat(sequence, self._free_rows.pop(), lease, num_cached_tokens)
         self._dequeue(sequence)
-        self._free_rows.pop()
         self._running[seat] = None
         self._unfinished = sequence.seat = seat
         if sequence.num_cached_tokens < 0:
-            sequence.num_cached_tokens = seat.length
+            sequence.num_cached_tokens = num_cached_tokens
         step.add_admission(seat)
-        self._grow(step, seat, num_pages, 0)
+        self._grow(step, seat, num_new_pages, 0)
         return seat
 
-    def _reserve(self, seat: Seat) -> float:
-        remaining = seat.sequence.max_length - len(seat.sequence.tokens)
+    def _reserve(self, sequence: Sequence) -> float:
+        remaining = sequence.max_length - len(sequence.tokens)
         return self._reserve_share * min(remaining, MAX_EXPECTED_OUTPUT)
 
     def _grow(self, step: Step, seat: Seat, num_pages: int, num_pages_sent: int) -> None:
@@ -227,8 +242,6 @@ class Scheduler:
 
     def _release(self, seat: Seat) -> None:
         tokens = seat.sequence.tokens
-        if seat.is_spoiled:
-            self.pool.quarantine(seat.lease)
         length = 0 if seat.is_spoiled else min(seat.length, len(tokens) - 1)
         self.pool.close(seat.lease, tokens, length)
         self._free_rows.append(seat.row)

@@ -52,7 +52,8 @@ class Seat:
 class StreamOrder:
     """The seats past their prompt, sorted so that those with a common prefix are neighbours.
 
-    A page table only grows, and by private pages, so the overlaps never change.
+    A page table that may yet grow is never the start of another, since it ends in a private page.
+    So neither the order nor the overlaps change as it grows.
     """
 
     def __init__(self) -> None:
