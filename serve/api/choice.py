@@ -1,0 +1,105 @@
+"""One sequence's output, turned into text and kept until a reply takes it."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from serve.api.job import Job, Prompt
+from serve.request import Logprobs, Output
+from serve.text.detokenizer import Detokenizer
+from serve.text.stops import StopScanner
+from serve.text.tokenizer import Tokenizer
+
+
+class Scored(Struct, gc=False):
+    token: int
+    offset: int  # characters of the choice's text before it
+    logprobs: Logprobs
+
+
+class Delta(Struct, gc=False):
+    """What a choice gained since it was last asked. Its tokens include those of a stop."""
+
+    text: str
+    tokens: list[int]
+    scores: list[Scored] | None  # if logprobs were asked for
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Choice:
+    """A stream takes a delta after each step, and any other reply one at the end."""
+
+    def __init__(self, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
+        self.index = index
+        self.prompt = prompt
+        self.finish_reason: str | None = None if prompt.sampling.max_tokens else "length"
+        self.matched_stop: int | str | None = None
+        self.num_tokens = 0
+        self.num_cached_tokens = 0
+        self.has_news = self.finish_reason is not None
+        self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens)
+        self._scanner = StopScanner(job.stops) if job.stops else None
+        self._keeps_stop = job.keeps_stop
+        self._num_chars = 0
+        self._pieces: list[str] = []
+        self._tokens: list[int] = []
+        self._scores: list[Scored] | None = None if prompt.sampling.top_logprobs is None else []
+
+    @property
+    def num_logprobs(self) -> int:
+        top = self.prompt.sampling.top_logprobs
+        return 0 if top is None else self.num_tokens * (1 + top)
+
+    def add(self, output: Output) -> None:
+        """Take in a step's tokens, up to the one that completes a stop string."""
+        self.has_news = True
+        self.num_cached_tokens = output.num_cached_tokens
+        finish = output.finish
+        stop_token = output.tokens[-1] if finish and finish.reason == "stop" else None
+        for position, token in enumerate(output.tokens):
+            self.num_tokens += 1
+            self._tokens.append(token)
+            if output.logprobs and self._scores is not None:
+                self._scores.append(Scored(token, self._num_chars, output.logprobs[position]))
+            if token != stop_token or self._keeps_stop:
+                self._add_text(self._detokenizer.step(token))
+                if self.finish_reason:
+                    return
+        if finish:
+            self._add_text(self._detokenizer.flush())
+            if not self.finish_reason:
+                self._pieces.append(self._scanner.held if self._scanner else "")
+                self.finish_reason, self.matched_stop = finish.reason, stop_token
+
+    def take(self) -> Delta:
+        delta = Delta("".join(self._pieces), self._tokens, self._scores)
+        self._pieces, self._tokens, self.has_news = [], [], False
+        if self._scores is not None:
+            self._scores = []
+        return delta
+
+    def _add_text(self, text: str) -> None:
+        self._num_chars += len(text)
+        if scanner := self._scanner:
+            text = scanner.feed(text, self.num_tokens >= self.prompt.sampling.min_tokens)
+            if scanner.matched:
+                self.finish_reason, self.matched_stop = "stop", scanner.matched
+                text += scanner.matched if self._keeps_stop else ""
+        self._pieces.append(text)
+
+
+def count_usage(choices: Iterable[Choice]) -> Usage:
+    """A prompt counts once, as its first choice found it in the cache. Its choices are adjacent."""
+    usage, prompt = Usage(), None
+    for choice in choices:
+        usage.completion_tokens += choice.num_tokens
+        if choice.prompt is not prompt:
+            prompt = choice.prompt
+            usage.prompt_tokens += len(prompt.tokens)
+            usage.cached_tokens += choice.num_cached_tokens
+    return usage

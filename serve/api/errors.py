@@ -1,0 +1,25 @@
+"""What a client is told when its request fails."""
+
+from http import HTTPStatus
+from typing import Any
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.field = status, message, field
+
+    def to_json(self) -> dict[str, Any]:
+        kind = HTTPStatus(self.status).phrase.title().replace(" ", "").removesuffix("Error")
+        return {
+            "object": "error",
+            "message": self.message,
+            "type": f"{kind}Error",
+            "param": self.field,
+            "code": self.status,
+        }
+
+
+class BadField(ApiError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(400, f"{field}: {problem}", field)

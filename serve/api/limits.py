@@ -1,0 +1,15 @@
+"""What one client may ask of the server. The engine's own limits are in `serve.request`."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 100_000  # arrays and objects in a body
+
+MAX_N = 128
+MAX_CHOICES = 2048  # prompts times n
+MAX_JOB_TOKENS = 2**24  # prompt tokens times n: each choice has its own copy
+MAX_CHARS_PER_TOKEN = 32  # a longer text than this allows is refused without being tokenized
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 256
+
+CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take what has been written
+IDLE_TIMEOUT_S = 120.0  # to send a request's headers; longer than proxies keep a connection

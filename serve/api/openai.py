@@ -1,0 +1,175 @@
+"""What OpenAI's completions and chat completions have in common."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from msgspec import Raw, Struct
+from msgspec.json import encode
+
+from serve.api.choice import Choice, Delta, Scored, count_usage
+from serve.api.errors import ApiError, BadField
+from serve.api.sampling import SamplingFields
+from serve.api.served import ServedModel
+
+Json = dict[str, Any]
+
+MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
+PLACEHOLDER = "\0"
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAiFields(SamplingFields, kw_only=True):
+    model: str | None = None  # there is one model, whatever it is called
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+
+
+class OpenAiBody(OpenAiFields, kw_only=True):
+    """Adds the fields that we know but do not support, so that none is silently ignored."""
+
+    audio: Any = None
+    best_of: Any = None
+    cache_salt: Any = None
+    continue_final_message: Any = None
+    custom_logit_processor: Any = None
+    custom_params: Any = None
+    ebnf: Any = None
+    echo: Any = None
+    extra_key: Any = None
+    function_call: Any = None
+    functions: Any = None
+    json_schema: Any = None
+    lora_path: Any = None
+    modalities: Any = None
+    prediction: Any = None
+    priority: Any = None
+    reasoning_effort: Any = None
+    regex: Any = None
+    response_format: Any = None
+    return_hidden_states: Any = None
+    return_routed_experts: Any = None
+    rid: Any = None
+    session_params: Any = None
+    stop_regex: Any = None
+    structural_tag: Any = None
+    suffix: Any = None
+    tool_choice: Any = None
+    tools: Any = None
+    web_search_options: Any = None
+
+    def __post_init__(self) -> None:
+        for field in UNSUPPORTED_FIELDS:
+            if (value := getattr(self, field)) and value not in NEUTRAL_VALUES.get(field, ()):
+                raise BadField(field, "is not supported")
+
+
+UNSUPPORTED_FIELDS = OpenAiBody.__struct_fields__[len(OpenAiFields.__struct_fields__) :]
+# Besides null, false, 0 and anything empty.
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "best_of": [1],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "tool_choice": ["none", "auto"],
+}
+
+
+class OpenAiReply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, model: ServedModel, fields: OpenAiFields) -> None:
+        self.is_streamed = bool(fields.stream)
+        self._tokenizer = model.tokenizer
+        self._options = fields.stream_options or StreamOptions()
+        self._has_token_ids = bool(fields.return_token_ids)
+        self._header = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if self.is_streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+        self._started: set[Choice] = set()
+        # For the choices whose events differ only in their text: the bytes before and after it.
+        self._frames: dict[Choice, tuple[bytes, bytes]] = {}
+
+    @abstractmethod
+    def _render_text(self, text: str, is_first: bool) -> Json:
+        """The fields of a choice that hold its text."""
+
+    @abstractmethod
+    def _render_logprobs(self, scores: list[Scored]) -> Json: ...
+
+    def whole(self, choices: Sequence[Choice]) -> bytes:
+        # Encoded one by one, so that a thread never holds the GIL for long.
+        rendered = [Raw(encode(self._render_choice(choice, choice.take()))) for choice in choices]
+        return encode(self._header | {"choices": rendered, "usage": _render_usage(choices)})
+
+    def event(self, choice: Choice) -> bytes:
+        delta = choice.take()
+        frame = self._frames.get(choice)
+        if frame and not choice.finish_reason:
+            return encode(delta.text).join(frame) if delta.text else b""
+        event = self._render_event(choice, delta)
+        self._started.add(choice)
+        has_extras = self._has_token_ids or self._options.continuous_usage_stats
+        if not (choice.finish_reason or has_extras) and delta.scores is None:
+            sample = self._render_event(choice, Delta(PLACEHOLDER, [], None))
+            before, _, after = sample.rpartition(encode(PLACEHOLDER))
+            self._frames[choice] = (before, after)
+        return event
+
+    def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
+        last = b""
+        if error:
+            last = _event({"error": error.to_json()})
+        elif self._options.include_usage:
+            last = _event(self._header | {"choices": [], "usage": _render_usage(choices)})
+        return last + b"data: [DONE]\n\n"
+
+    def _render_event(self, choice: Choice, delta: Delta) -> bytes:
+        chunk = self._header | {"choices": [self._render_choice(choice, delta)]}
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = _render_usage([choice])
+        return _event(chunk)
+
+    def _render_choice(self, choice: Choice, delta: Delta) -> Json:
+        return {
+            "index": choice.index,
+            **self._render_text(delta.text, is_first=choice not in self._started),
+            "logprobs": None if delta.scores is None else self._render_logprobs(delta.scores),
+            "finish_reason": choice.finish_reason,
+            "matched_stop": choice.matched_stop,
+            **({"token_ids": delta.tokens} if self._has_token_ids else {}),
+        }
+
+    def _name_token(self, token: int) -> str:
+        """A token's text, or its bytes spelled out if they are part of a character."""
+        data = self._tokenizer.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _render_usage(choices: Sequence[Choice]) -> Json:
+    usage = count_usage(choices)
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _event(data: Json) -> bytes:
+    return b"data: %b\n\n" % encode(data)

@@ -1,0 +1,30 @@
+"""What a generating route provides: a body that translates itself, and a reply's wire format."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from serve.api.choice import Choice
+from serve.api.errors import ApiError
+from serve.api.job import Job
+from serve.api.served import ServedModel
+
+
+class Reply(Protocol):
+    is_streamed: bool
+
+    def whole(self, choices: Sequence[Choice]) -> bytes:
+        """The JSON body of a reply that is not streamed. May run on a thread."""
+
+    def event(self, choice: Choice) -> bytes:
+        """Take a choice's news, and return the SSE events for it, if any."""
+
+    def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
+        """The SSE events that end a stream."""
+
+
+class Body(Protocol):
+    @property
+    def needs_tokenizer(self) -> bool: ...
+
+    def translate(self, model: ServedModel) -> tuple[Job, Reply]:
+        """May run on a thread. The results must not keep the body alive: it can be large."""

@@ -1,0 +1,138 @@
+"""The sampling fields of a request, the model's defaults for them, and the checks on both."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from serve.api.errors import BadField
+from serve.api.limits import MAX_N, MAX_STOP_CHARS, MAX_STOP_STRINGS
+from serve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling
+from serve.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+MIN_TEMPERATURE = 1e-6  # anything lower is greedy
+MIN_TOP_P = 1e-30  # anything lower would round to 0 in float32
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Temperature = Annotated[float, Meta(ge=0, le=1e6)]
+TopK = Annotated[int, Meta(ge=-1)]
+TopP = Annotated[float, Meta(gt=0, le=1)]
+MinP = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class SamplingDefaults(Struct, frozen=True, kw_only=True):
+    """What the model's authors recommend, for the fields that a request leaves out."""
+
+    temperature: Temperature = 1.0
+    top_k: TopK = 0
+    top_p: TopP = 1.0
+    min_p: MinP = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    eos_tokens: frozenset[int] = frozenset()
+
+
+class SamplingFields(Struct, kw_only=True):
+    """As a client sends them. None means the default."""
+
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    min_tokens: Count | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: TopP | None = None
+    min_p: MinP | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    no_stop_trim: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+def load_sampling_defaults(model_folder: Path, tokenizer: Tokenizer) -> SamplingDefaults:
+    path = model_folder / "generation_config.json"
+    generation, config = _read_settings(path), _read_settings(model_folder / "config.json")
+    eos_tokens: set[int | None] = set()
+    for eos in (generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer.eos_token):
+        eos_tokens.update(eos if isinstance(eos, list) else [eos])
+    try:
+        return msgspec.convert(generation | {"eos_tokens": eos_tokens - {None}}, SamplingDefaults)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def resolve_sampling(
+    fields: SamplingFields,
+    defaults: SamplingDefaults,
+    vocab_size: int,
+    max_tokens: int,
+    top_logprobs: int | None,
+) -> Sampling:
+    """The settings that the engine gets, with every default filled in."""
+    if (fields.min_tokens or 0) > max_tokens:
+        raise BadField("min_tokens", f"exceeds the {max_tokens} tokens that may be generated")
+    _check_tokens("logit_bias", fields.logit_bias or (), vocab_size)
+    temperature = _given(fields.temperature, defaults.temperature)
+    top_k = _given(fields.top_k, defaults.top_k)
+    return Sampling(
+        max_tokens=max_tokens,
+        min_tokens=fields.min_tokens or 0,
+        temperature=temperature if temperature >= MIN_TEMPERATURE else 0.0,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=max(_given(fields.top_p, defaults.top_p), MIN_TOP_P),
+        min_p=_given(fields.min_p, defaults.min_p),
+        seed=fields.seed,
+        frequency_penalty=fields.frequency_penalty or 0.0,
+        presence_penalty=fields.presence_penalty or 0.0,
+        repetition_penalty=_given(fields.repetition_penalty, defaults.repetition_penalty),
+        logit_bias=fields.logit_bias or {},
+        stop_tokens=_resolve_stop_tokens(fields, defaults, vocab_size),
+        top_logprobs=top_logprobs and min(top_logprobs, vocab_size),
+    )
+
+
+def _resolve_stop_tokens(
+    fields: SamplingFields, defaults: SamplingDefaults, vocab_size: int
+) -> frozenset[int]:
+    tokens = frozenset(fields.stop_token_ids or ())
+    _check_tokens("stop_token_ids", tokens, vocab_size)
+    if not fields.ignore_eos:
+        tokens |= {token for token in defaults.eos_tokens if 0 <= token < vocab_size}
+    if len(tokens) > MAX_STOP_TOKENS:
+        raise BadField("stop_token_ids", f"with the model's EOS ids, exceed {MAX_STOP_TOKENS}")
+    if fields.min_tokens and len(tokens) == vocab_size:
+        raise BadField("stop_token_ids", "leave no token with which to reach min_tokens")
+    return tokens
+
+
+def not_in_vocabulary(field: str, vocab_size: int) -> BadField:
+    return BadField(field, f"token ids must be integers from 0 to {vocab_size - 1}")
+
+
+def _check_tokens(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    if not all(0 <= token < vocab_size for token in tokens):
+        raise not_in_vocabulary(field, vocab_size)
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    return {name: value for name, value in settings.items() if value is not None}

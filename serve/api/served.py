@@ -1,0 +1,17 @@
+"""What the routes need to know of the model."""
+
+from dataclasses import dataclass
+
+from serve.api.sampling import SamplingDefaults
+from serve.engine import Engine
+from serve.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    root: str  # the Hub id or folder that it came from
+    engine: Engine
+    tokenizer: Tokenizer
+    vocab_size: int  # the model's, which may exceed the tokenizer's
+    defaults: SamplingDefaults

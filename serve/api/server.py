@@ -1,0 +1,188 @@
+"""The HTTP server: its routes, who may use them, and its start and end."""
+
+import asyncio
+import hmac
+import logging
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from msgspec.json import encode
+
+from serve.api import limits
+from serve.api.chat import ChatBody
+from serve.api.completions import CompletionBody
+from serve.api.connection import EventStream, read_body, send
+from serve.api.errors import ApiError
+from serve.api.generation import Generation
+from serve.api.job import Job
+from serve.api.parsing import parse
+from serve.api.route import Body, Reply
+from serve.api.served import ServedModel
+from serve.health import Health
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+# aiohttp's report of a malformed request quotes it, and so might quote a key or a prompt.
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+
+GENERATING_ROUTES: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+}
+OPEN_PATHS = frozenset({"/health", "/health_generate"})
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+# Up to these sizes the work takes a fraction of a millisecond, and stays on the loop.
+MAX_INLINE_TEXT_BYTES = 1024
+MAX_INLINE_LOGPROBS = 256
+NUM_TEXT_THREADS = 4
+LISTEN_BACKLOG = 16384
+PROBE_TIMEOUT_S = 20.0
+CLOSE_TIMEOUT_S = 2.0
+
+
+class HttpServer:
+    def __init__(self, health: Callable[[], Health], api_key: str | None) -> None:
+        self._health = health
+        self._api_key = api_key
+        self._model: ServedModel | None = None
+        self._created = int(time.time())
+        # Not the loop's default executor: a step's result must never queue behind a long text.
+        self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
+        app = web.Application(middlewares=[self._guard], client_max_size=limits.MAX_BODY_BYTES)
+        app.router.add_get("/health", self._report_health)
+        app.router.add_get("/health_generate", self._probe_engine)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{name:.+}", self._show_model)
+        for path, body_type in GENERATING_ROUTES.items():
+            app.router.add_post(path, partial(self._generate, body_type))
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            logger=log,
+            access_log=None,
+            keepalive_timeout=limits.IDLE_TIMEOUT_S,
+            shutdown_timeout=CLOSE_TIMEOUT_S / 2,  # aiohttp waits this long twice
+        )
+
+    async def start(self, sock: socket.socket) -> None:
+        """Listen on a bound socket. Until a model is attached, all but /health answer 503."""
+        await self._runner.setup()
+        await web.SockSite(self._runner, sock, backlog=LISTEN_BACKLOG).start()
+
+    def attach(self, model: ServedModel) -> None:
+        self._model = model
+
+    async def close(self) -> None:
+        """Stop listening, and give the open replies a moment to reach their clients."""
+        await self._runner.cleanup()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            self._authorize(request)
+            response = await handler(request)
+        except ApiError as error:
+            response = _error_response(error)
+        except web.HTTPClientError as error:
+            response = _error_response(ApiError(error.status, error.reason))
+        except Exception:
+            log.exception("%s failed", request.path)
+            response = _error_response(ApiError(500, "the server failed to handle the request"))
+        await send(request, response)
+        return response
+
+    def _authorize(self, request: web.Request) -> None:
+        if self._api_key and request.path not in OPEN_PATHS:
+            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+            given, expected = (k.encode(errors="surrogateescape") for k in (key, self._api_key))
+            if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
+                raise ApiError(401, "send the server's API key as a Bearer token")
+
+    def _require_model(self) -> ServedModel:
+        if self._model is None:
+            raise ApiError(503, "the server is starting")
+        return self._model
+
+    async def _report_health(self, request: web.Request) -> web.Response:
+        health = self._health()
+        return _json_response(health._asdict(), 200 if health.is_ok else 503)
+
+    async def _probe_engine(self, request: web.Request) -> web.Response:
+        if self._health().is_ok:
+            model = self._require_model()
+            job, _ = CompletionBody(prompt=[0], max_tokens=1).translate(model)
+            try:
+                await asyncio.wait_for(_complete(Generation(model, job)), PROBE_TIMEOUT_S)
+            except TimeoutError:
+                raise ApiError(503, f"no token came within {PROBE_TIMEOUT_S:g} s") from None
+        return await self._report_health(request)
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return _json_response({"object": "list", "data": [self._describe_model()]})
+
+    async def _show_model(self, request: web.Request) -> web.Response:
+        card = self._describe_model()
+        if request.match_info["name"] != card["id"]:
+            raise ApiError(404, f"the only model here is {card['id']}", "model")
+        return _json_response(card)
+
+    def _describe_model(self) -> dict[str, Any]:
+        model = self._require_model()
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "lockstep",
+            "root": model.root,
+            "parent": None,
+            "max_model_len": model.engine.max_length,
+        }
+
+    async def _generate(self, body_type: type[Body], request: web.Request) -> web.StreamResponse:
+        model = self._require_model()
+        job, reply = await self._translate(await read_body(request), body_type, model)
+        generation = Generation(model, job)
+        if reply.is_streamed:
+            with generation:
+                return await EventStream(request, generation, reply).run()
+        await _complete(generation)
+        is_long = sum(c.num_logprobs for c in generation.choices) > MAX_INLINE_LOGPROBS
+        body = await self._run(partial(reply.whole, generation.choices), is_long)
+        return web.Response(body=body, content_type="application/json")
+
+    async def _translate(
+        self, data: bytes, body_type: type[Body], model: ServedModel
+    ) -> tuple[Job, Reply]:
+        body = parse(data, body_type)
+        is_long = len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
+        return await self._run(partial(body.translate, model), is_long)
+
+    async def _run(self, call: Callable[[], T], is_long: bool) -> T:
+        return await asyncio.wrap_future(self._threads.submit(call)) if is_long else call()
+
+
+async def _complete(generation: Generation) -> None:
+    with generation:
+        if error := await generation.wait():
+            raise error
+
+
+def _json_response(data: dict[str, Any], status: int = 200) -> web.Response:
+    headers = ERROR_HEADERS.get(status)
+    return web.Response(
+        body=encode(data), status=status, headers=headers, content_type="application/json"
+    )
+
+
+def _error_response(error: ApiError) -> web.Response:
+    return _json_response(error.to_json(), error.status)

@@ -1,0 +1,1 @@
+"""Between text and tokens: chat templates, tokenizing, incremental decoding and stop strings."""

@@ -1,0 +1,65 @@
+"""A model's tokenizer."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from serve.text.chat import ChatTemplate
+
+BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells a visible byte as itself, and the others from U+0100 upward.
+VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+BYTE_OF_LETTER = {chr(byte): byte for byte in VISIBLE_BYTES} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*VISIBLE_BYTES}))
+}
+
+
+class Tokenizer:
+    """Wraps a Transformers tokenizer. Any thread may use it, and encoding releases the GIL."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.backend = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.chat = ChatTemplate(pretrained)
+        self.eos_token: int | None = pretrained.eos_token_id
+        added = self.backend.get_added_tokens_decoder()
+        self.special_tokens = frozenset(token for token in added if added[token].special)
+        # SentencePiece drops the space that starts a text. Output continues a prompt, so it is
+        # decoded behind these tokens.
+        self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids
+        self.token_bytes = cache(self._token_bytes)
+        self._anchor_length = len(self.backend.decode(self.anchor))
+        self._bos_text: str | None = pretrained.bos_token
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt's tokens. A text that starts with BOS does not get a second one."""
+        has_bos = bool(self._bos_text and text.startswith(self._bos_text))
+        return self.backend.encode_batch_fast([text], add_special_tokens=not has_bos)[0].ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text that `tokens` add to whatever precedes them."""
+        text = self.backend.decode([*self.anchor, *tokens], skip_special_tokens=False)
+        return text[self._anchor_length :]
+
+    def _token_bytes(self, token: int) -> bytes:
+        """The bytes that a token stands for, which may be part of a character."""
+        text = self.decode([token])
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            spelling = self.backend.id_to_token(token)
+            if match := BYTE_FALLBACK.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(letter in BYTE_OF_LETTER for letter in spelling):
+                return bytes(BYTE_OF_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+    from transformers import AutoTokenizer  # a second's work, which the caller may give a thread
+
+    pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not pretrained.is_fast:
+        raise ValueError(f"the tokenizer in {folder} cannot be used: it needs a tokenizer.json")
+    return Tokenizer(pretrained)
