@@ -1,0 +1,1 @@
+"""The benchmark: reference workloads for any OpenAI-compatible server."""

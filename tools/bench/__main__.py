@@ -1,0 +1,116 @@
+"""Benchmark any OpenAI-compatible server. Run from a checkout: python -m tools.bench COMMAND."""
+
+import argparse
+import resource
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import uvloop
+
+from tools.bench.client import BenchError, connect
+from tools.bench.report import Report, format_table, read_report
+from tools.bench.run import measure
+from tools.bench.shape import SHAPES, write_shape
+from tools.bench.workloads import DEFAULTS, WORKLOADS, Workload
+
+
+def shape(options: argparse.Namespace) -> None:
+    """Write a model folder with a real model's dimensions, for --load-format dummy."""
+    write_shape(options.name, options.folder)
+
+
+def run(options: argparse.Namespace) -> None:
+    """Run workloads against a server, and print the medians over the seeds."""
+    workloads = list(dict.fromkeys(options.workloads or DEFAULTS))
+    seeds = list(dict.fromkeys(options.seeds))  # a repeat would find its prompts in the cache
+    if options.json:
+        options.json.touch()  # a bad path should fail before the run
+
+    async def session() -> Report:
+        async with connect(options.url, options.api_key) as client:
+            return await measure(client, workloads, seeds, options.label)
+
+    report = uvloop.run(session())
+    print(format_table(report.medians()))
+    if options.json:
+        report.write(options.json)
+
+
+def plot(options: argparse.Namespace) -> None:
+    """Draw the JSON files of two or more runs side by side."""
+    try:
+        from tools.bench.plot import plot
+    except ModuleNotFoundError as error:
+        raise BenchError(f"{error}; install it with: pip install '.[bench]'") from error
+    plot([read_report(path) for path in options.reports], options.output)
+
+
+def _workload(name: str) -> Workload:
+    if name not in WORKLOADS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WORKLOADS)}")
+    return WORKLOADS[name]
+
+
+def _url(text: str) -> str:
+    if not text.startswith(("http://", "https://")) or text.rstrip("/").count("/") > 2:
+        raise argparse.ArgumentTypeError(f"expected http://HOST:PORT, got {text!r}")
+    return text
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], None], epilog: str = "") -> Callable:
+        subparser = commands.add_parser(
+            action.__name__,
+            help=action.__doc__,
+            description=action.__doc__,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        subparser.set_defaults(action=action)
+        return subparser.add_argument
+
+    option = command(shape)
+    option("name", choices=SHAPES)
+    option("folder", type=Path)
+
+    menu = [
+        f"{'* ' if w in DEFAULTS else '  '}{name:9}{w.__doc__}" for name, w in WORKLOADS.items()
+    ]
+    option = command(run, "\n".join(["workloads:", *menu]))
+    option("workloads", nargs="*", type=_workload, help="default: those marked * below")
+    option("--url", type=_url, default="http://127.0.0.1:30000", help="default: %(default)s")
+    option("--api-key", help="the server's bearer token, if it has one")
+    option(
+        "--seeds",
+        nargs="+",
+        type=int,
+        default=[0, 1, 2],
+        help="default: 0 1 2; a server keeps the prompts of a seed in its cache, so use new ones",
+    )
+    option("--json", type=Path, help="also write every run's figures to this file")
+    option("--label", default="Lockstep", help="the server's name in plots (default: %(default)s)")
+
+    option = command(plot)
+    option("reports", nargs="+", type=Path, help="files from run --json")
+    option("-o", "--output", type=Path, default="bench.png", help="default: %(default)s")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _build_parser().parse_args(arguments)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # each stream is a socket, and the usual limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    try:
+        options.action(options)
+    except (BenchError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Sends jobs to a server and notes when their text arrives."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+from tqdm import tqdm
+
+from tools.bench.workloads import Group, Job
+
+HAS_TEXT = re.compile(rb'"text": ?"[^"]')
+HAS_CONTENT = re.compile(rb'"content": ?"[^"]')
+TIMEOUT_S = 300
+
+
+class BenchError(Exception):
+    """The run cannot give valid figures. The message says why."""
+
+
+@dataclass
+class Stream:
+    num_tokens: int
+    sent: float
+    arrivals: list[float]  # of the reads that carried text
+
+
+@dataclass
+class Client:
+    http: aiohttp.ClientSession
+    model: str
+
+    async def run(self, groups: list[Group], title: str) -> list[Stream]:
+        """Run the groups side by side. A request that fails, or has another length, fails all."""
+        streams = []
+
+        async def user(group: Group, jobs: Iterator[Job]) -> None:
+            await asyncio.sleep(group.delay_s)
+            for job in jobs:
+                streams.append(await self._complete(job, group.sampling))
+                progress.update()
+
+        num_jobs = sum(len(group.jobs) for group in groups)
+        with tqdm(
+            desc=title, total=num_jobs, unit="request", leave=False, disable=None
+        ) as progress:
+            try:
+                async with asyncio.TaskGroup() as users:
+                    for group in groups:
+                        jobs = iter(group.jobs)
+                        for _ in range(group.num_users):
+                            users.create_task(user(group, jobs))
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        return streams
+
+    async def _complete(self, job: Job, sampling: Mapping[str, float]) -> Stream:
+        body = {
+            "model": self.model,
+            "max_tokens": job.num_output_tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **sampling,
+        }
+        if isinstance(job.prompt, str):
+            route, has_text = "/v1/chat/completions", HAS_CONTENT.search
+            body["messages"] = [{"role": "user", "content": job.prompt}]
+        else:
+            route, has_text = "/v1/completions", HAS_TEXT.search
+            body["prompt"] = job.prompt
+        sent, arrivals, tail = time.perf_counter(), [], b""
+        async with self.http.post(route, json=body) as reply:
+            # Events are not parsed: the client must stay cheaper than the server it measures.
+            async for data in reply.content.iter_any():
+                if has_text(data):
+                    arrivals.append(time.perf_counter())
+                tail = tail[-1024:] + data
+        if _count_tokens(tail) != job.num_output_tokens:
+            ending = tail[-400:].decode(errors="replace").strip()
+            raise BenchError(f"asked for {job.num_output_tokens} tokens; the reply ended: {ending}")
+        # No read carries text if every token is unprintable.
+        return Stream(job.num_output_tokens, sent, arrivals or [time.perf_counter()])
+
+
+def _count_tokens(tail: bytes) -> int | None:
+    """The length that a stream reports in its last event before `[DONE]`."""
+    try:
+        return int(json.loads(tail.split(b"data: ")[-2])["usage"]["completion_tokens"])
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+async def _refuse_errors(reply: aiohttp.ClientResponse) -> None:
+    if not reply.ok:
+        raise BenchError(f"{reply.url} answered {reply.status}: {await reply.text()}")
+
+
+@asynccontextmanager
+async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Client]:
+    try:
+        async with aiohttp.ClientSession(
+            url,
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+            raise_for_status=_refuse_errors,
+        ) as http:
+            async with http.get("/v1/models") as reply:
+                model = (await reply.json())["data"][0]["id"]
+            yield Client(http, model)
+    except aiohttp.ClientError as error:
+        raise BenchError(f"{url}: {error}") from error
+    except TimeoutError as error:
+        raise BenchError(f"{url}: a request took more than {TIMEOUT_S} s") from error

@@ -1,0 +1,23 @@
+"""Runs workloads against a server, once for each seed."""
+
+import sys
+from collections.abc import Sequence
+
+from tools.bench.client import Client
+from tools.bench.report import Report, summarize
+from tools.bench.workloads import Workload, draw, warm_up
+
+
+async def measure(
+    client: Client, workloads: Sequence[Workload], seeds: list[int], label: str
+) -> Report:
+    for group in draw(warm_up, seeds[0]):
+        await client.run([group], "warm-up")
+    report = Report(label, client.model, seeds, {})
+    for seed in seeds:
+        for workload in workloads:
+            title = f"{workload.__name__}, seed {seed}"
+            figures = summarize(await client.run(draw(workload, seed), title))
+            report.runs.setdefault(workload.__name__, []).append(figures)
+            print(f"{title}: {figures['wall_s']} s", file=sys.stderr)
+    return report
