@@ -34,10 +34,19 @@ async def send(request: web.Request, response: web.StreamResponse) -> None:
     """Complete a response. Left to aiohttp, this would wait for ever for a client to read."""
 
     async def write() -> None:
-        await response.prepare(request)
+        await _open(request, response)
         await response.write_eof()
 
     await _wait_for_client(request, write())
+
+
+async def _open(request: web.Request, response: web.StreamResponse) -> None:
+    if request.transport:
+        # Writing pauses as soon as the socket refuses a byte, and resumes when none is left.
+        request.transport.set_write_buffer_limits(0)
+    if not request.content.is_eof():
+        response.force_close()  # the rest of the body may never come
+    await response.prepare(request)
 
 
 async def _wait_for_client(request: web.Request, writing: Awaitable[None]) -> None:
@@ -68,17 +77,14 @@ class EventStream:
         response = web.StreamResponse(headers=SSE_HEADERS)
         if not self._is_chunked:
             response.force_close()  # the only way left to mark the end
-        await _wait_for_client(self._request, self._open(response))
+        await _wait_for_client(self._request, _open(self._request, response))
+        self._generation.on_news = self._forward
         error = await self._generation.wait()
         if self._catching_up:
             await self._catching_up
         self._write_backlog()
         self._write(self._reply.closing(self._generation.choices, error))
         return response
-
-    async def _open(self, response: web.StreamResponse) -> None:
-        await response.prepare(self._request)
-        self._generation.on_news = self._forward
 
     def _forward(self, choice: Choice) -> None:
         if not self._protocol.writing_paused:

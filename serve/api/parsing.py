@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 LOCATED = re.compile(r"(?P<problem>.*) - at (`key` in )?`\$\.(?P<path>(?P<field>\w+).*)`", re.S)
 MISSING = re.compile(r"Object missing required field `(\w+)`")
+MAX_DIAGNOSED_BYTES = 2**20  # a second, slower parse of more would hold the GIL too long
 NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{}'})
 
 
@@ -25,7 +26,7 @@ def parse(data: bytes, record: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise _explain_mismatch(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        if field := _find_unrepresentable(data):
+        if len(data) <= MAX_DIAGNOSED_BYTES and (field := _find_unrepresentable(data)):
             raise BadField(field, "holds NaN, an infinity or invalid Unicode") from None
         raise BadField("body", str(error)) from None
 

@@ -40,7 +40,8 @@ GENERATING_ROUTES: dict[str, type[Body]] = {
 OPEN_PATHS = frozenset({"/health", "/health_generate"})
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
-# Up to these sizes the work takes a fraction of a millisecond, and stays on the loop.
+# Up to these sizes the work takes a millisecond at most, and stays on the loop.
+MAX_INLINE_BODY_BYTES = 2**18
 MAX_INLINE_TEXT_BYTES = 1024
 MAX_INLINE_LOGPROBS = 256
 NUM_TEXT_THREADS = 4
@@ -163,8 +164,9 @@ class HttpServer:
     async def _translate(
         self, data: bytes, body_type: type[Body], model: ServedModel
     ) -> tuple[Job, Reply]:
-        body = parse(data, body_type)
-        is_long = len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
+        is_long = len(data) > MAX_INLINE_BODY_BYTES
+        body = await self._run(partial(parse, data, body_type), is_long)
+        is_long |= len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
         return await self._run(partial(body.translate, model), is_long)
 
     async def _run(self, call: Callable[[], T], is_long: bool) -> T:
