@@ -1,19 +1,18 @@
 """How plans reach the followers, and how the followers sleep while there are none."""
 
-import asyncio
 from collections.abc import Awaitable
-from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from launch.store import wait_for_key
 from serve.plan import Ints, StepPlan, decode, encode
 from serve.worker import Worker
 
 FRAME_SIZE = 4096  # integers in a plan's first broadcast, which has the length of any second one
-FOREVER = timedelta(days=3650)
 
 
 class Channel:
@@ -26,7 +25,7 @@ class Channel:
     def __init__(
         self,
         group: dist.ProcessGroup | None,
-        store: dist.Store | None,
+        store: dist.Store,
         device: torch.device,
         worker: Worker,
     ) -> None:
@@ -43,8 +42,8 @@ class Channel:
         return plan
 
     async def receive(self) -> StepPlan:
-        self.num_plans += 1
         plan = decode(await self._worker.run(self._receive))
+        self.num_plans += 1
         if plan.number != self.num_plans % 2**31:
             raise RuntimeError(
                 f"the ranks are out of step: expected plan {self.num_plans}, got {plan.number}"
@@ -54,19 +53,26 @@ class Channel:
     async def wake_after(self, work: Awaitable[None]) -> None:
         """Rank 0's side of an idle plan."""
         await work
-        if self._group and self._store:
+        if self._group:
             keys = [self._wake_key(rank) for rank in range(1, self._group.size())]
-            await asyncio.to_thread(self._store.multi_set, keys, [""] * len(keys))
+            await self._worker.run(partial(self._wake, keys))
 
     async def sleep(self) -> None:
-        """A follower's side of an idle plan. Waiting in a broadcast would spin, then time out."""
-        assert self._group and self._store
-        key = self._wake_key(self._group.rank())
-        await asyncio.to_thread(self._store.wait, [key], FOREVER)
-        await asyncio.to_thread(self._store.delete_key, key)
+        """A follower's side of an idle plan. Waiting in a broadcast would spin its GPU."""
+        assert self._group
+        await self._worker.run(partial(self._sleep, self._wake_key(self._group.rank())))
 
     def _wake_key(self, rank: int) -> str:
         return f"wake/{self.num_plans}/{rank}"
+
+    def _wake(self, keys: list[str]) -> None:
+        with suppress(dist.DistError):  # the store has gone, which wakes the followers too
+            self._store.multi_set(keys, [""] * len(keys))
+
+    def _sleep(self, key: str) -> None:
+        with suppress(dist.DistError):
+            wait_for_key(self._store, key)
+            self._store.delete_key(key)
 
     def _send(self, flat: Ints) -> None:
         frames = np.pad(flat, (0, max(FRAME_SIZE - len(flat), 0)))

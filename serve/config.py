@@ -26,7 +26,7 @@ def _checked(
             pass
         raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
 
-    return {"type": parse, "metavar": {int: "N", float: "X"}.get(convert, "TEXT")}
+    return {"type": parse, "metavar": "N" if convert in (int, float) else "TEXT"}
 
 
 TEXT = _checked(str, bool, "some text")
@@ -83,7 +83,7 @@ class Config:
     context_length: int | None = _model(
         None, COUNT, "the most tokens of prompt plus output (default: the model's)"
     )
-    json_model_override_args: dict[str, Any] = _model(
+    json_model_override_args: dict[str, Any] = _model(  # noqa: RUF009 (it makes a field)
         dict, JSON_OBJECT, "a JSON object whose fields replace those of config.json"
     )
 
@@ -160,6 +160,10 @@ class Config:
     )
 
 
+def flag_of(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
 def parse_config(arguments: Sequence[str] | None = None) -> Config:
     """Read a command line. A mistake in it prints one message and exits."""
     parser = argparse.ArgumentParser(
@@ -174,8 +178,9 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         argument = dict(option.metadata["argument"])
         if type(option.default) in (str, int, float):
             argument["help"] += f" (default: {option.default})"
-        flags = ["--" + option.name.replace("_", "-"), *option.metadata["aliases"]]
+        flags = [flag_of(option.name), *option.metadata["aliases"]]
         groups[option.metadata["group"]].add_argument(*flags, **argument)
     given = vars(parser.parse_args(arguments))
     given.setdefault("api_key", os.environ.get(API_KEY_VARIABLE) or None)
-    return Config(**{name: tuple(v) if isinstance(v, list) else v for name, v in given.items()})
+    given.update({name: tuple(value) for name, value in given.items() if isinstance(value, list)})
+    return Config(**given)

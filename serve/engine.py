@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import random
 from collections.abc import Sequence
 
@@ -9,12 +10,26 @@ from serve.plan import Kind, StepPlan, StepResult
 from serve.request import Finish, Output, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
 
+# What a waiting request holds, with its connection, its text and its copies of the tokens.
+BYTES_PER_REQUEST = 32 * 1024
+BYTES_PER_TOKEN = 16
+MAX_QUEUED_BYTES = 4 * 2**30
+
 
 class Engine:
     """Every method runs on the event loop and returns at once."""
 
-    def __init__(self, scheduler: Scheduler, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        seed: int | None = None,
+        max_queued_requests: int | None = None,
+        max_queued_bytes: int = MAX_QUEUED_BYTES,
+    ) -> None:
         self.scheduler = scheduler
+        self.is_idle = True  # no request is present and no step in flight
+        self._max_queued_requests = max_queued_requests or math.inf
+        self._max_queued_bytes = max_queued_bytes
         self._seeds = random.Random(seed)
         self._has_work = asyncio.Event()
         self._is_draining = False
@@ -28,11 +43,14 @@ class Engine:
         """Accept all of the requests, or raise `Unavailable` and accept none."""
         if self._is_draining:
             raise Unavailable("the server is shutting down")
+        if not self._has_room(requests):
+            raise Unavailable("the request queue is full")
         for request in requests:
             seed = request.sampling.seed
             seed = self._seeds.getrandbits(64) if seed is None else seed
             digest = hashlib.blake2b(f"{seed} {request.choice}".encode(), digest_size=8).digest()
             self.scheduler.add(request, int.from_bytes(digest))
+        self.is_idle = False
         self._has_work.set()
 
     def abort(self, request: Request) -> None:
@@ -59,9 +77,19 @@ class Engine:
         _deliver_soon(self.scheduler.commit(result))
 
     async def wait_for_work(self) -> None:
+        await asyncio.sleep(0)  # even a scheduler that can plan nothing must not starve /health
         while not (self._is_busy() or self._is_draining):
+            self.is_idle = True
             self._has_work.clear()
             await self._has_work.wait()
+
+    def _has_room(self, requests: Sequence[Request]) -> bool:
+        """An empty queue takes any batch, since no retry would find more room."""
+        num_requests = self.scheduler.num_waiting + len(requests)
+        num_tokens = self.scheduler.num_waiting_tokens + sum(len(r.prompt) for r in requests)
+        num_bytes = num_requests * BYTES_PER_REQUEST + num_tokens * BYTES_PER_TOKEN
+        fits = num_requests <= self._max_queued_requests and num_bytes <= self._max_queued_bytes
+        return fits or not self.scheduler.num_waiting
 
     def _is_busy(self) -> bool:
         return bool(self.scheduler.num_running or self.scheduler.num_waiting)

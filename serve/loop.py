@@ -3,16 +3,23 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
 from serve.channel import Channel
 from serve.engine import Engine
-from serve.plan import Kind, StepPlan, StepResult
+from serve.plan import Capacity, Kind, StepCosts, StepPlan, StepResult
 from serve.worker import Worker
 
 
 class StepRunner(Protocol):
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def costs(self) -> StepCosts: ...
+
     def launches_quickly(self, plan: StepPlan) -> bool: ...
 
     def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
@@ -24,13 +31,14 @@ async def run_steps(
 ) -> None:
     """Run until a plan says stop, with up to `depth` steps in flight. Rank 0 has the engine."""
     in_flight: deque[asyncio.Future[Callable[[], StepResult]]] = deque()
+    waiter = ThreadPoolExecutor(1, "waiter")
     while True:
         plan = await (channel.send(engine.plan()) if engine else channel.receive())
         if plan.kind is Kind.STEP:
             launch = partial(runner.launch, plan)
             in_flight.append(worker.run(launch, is_quick=runner.launches_quickly(plan)))
         while len(in_flight) >= (depth if plan.kind is Kind.STEP else 1):
-            result = await asyncio.to_thread(await in_flight.popleft())
+            result = await asyncio.wrap_future(waiter.submit(await in_flight.popleft()))
             if engine:
                 engine.commit(result)
         if plan.kind is Kind.STOP:

@@ -11,12 +11,16 @@ T = TypeVar("T")
 
 
 class Worker:
-    """Runs calls one at a time, in order, so that every rank issues its collectives alike."""
+    """Runs calls one at a time, in order, so that every rank issues its collectives alike.
+
+    Once a call has failed, all later ones raise its error: their collectives would wait for ever
+    for ranks that are still in the failed one.
+    """
 
     def __init__(self, device: torch.device) -> None:
         select_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "worker", select_device)
-        self._last: Future[Any] | None = None
+        self._last: Future[Any] = self._thread.submit(lambda: None)
 
     def run(self, call: Callable[[], T], *, is_quick: bool = False) -> asyncio.Future[T]:
         """Start `call` after all earlier ones.
@@ -24,9 +28,14 @@ class Worker:
         A quick call is made here and now if it can be: on the thread, each of its returns from
         torch would wait for the interpreter lock while the loop writes to its clients.
         """
-        if is_quick and (self._last is None or self._last.done()):
+        if is_quick and self._last.done():
             done = asyncio.get_running_loop().create_future()
-            done.set_result(call())
+            done.set_result(_call_after(self._last, call))
             return done
-        self._last = self._thread.submit(call)
+        self._last = self._thread.submit(_call_after, self._last, call)
         return asyncio.wrap_future(self._last)
+
+
+def _call_after(previous: Future[Any], call: Callable[[], T]) -> T:
+    previous.result()
+    return call()

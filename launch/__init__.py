@@ -1,0 +1,1 @@
+"""A process's life: its place in the job, its device and groups, signals and failure."""

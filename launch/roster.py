@@ -1,0 +1,102 @@
+"""What the ranks know of each other: heartbeats, and the one cause that ends the job."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from enum import Enum
+
+import psutil
+import torch.distributed as dist
+from msgspec import Struct, json
+
+from launch.notices import Notice
+from launch.process import STACKS_SIGNAL
+from launch.world import World
+
+ENDING_KEY = "ending"
+UNSET = "null"
+
+
+class Phase(Enum):
+    JOINING = "joining"
+    LOADING = "loading"
+    SERVING = "serving"
+    DONE = "done"
+
+
+class Beat(Struct, frozen=True):
+    time_s: float  # on its own rank's clock: it only makes each beat differ from the last
+    pid: int
+    phase: Phase
+    step: int
+    notice: Notice | None
+
+
+class Ending(Struct, frozen=True):
+    cause: str
+    is_failure: bool = True
+    is_hang: bool = False  # every rank then prints its stacks
+    reporter: int = 0
+
+
+class Roster:
+    """Belongs to the watchdog's thread. If the store goes, it holds only this rank from then on."""
+
+    def __init__(self, world: World, store: dist.Store) -> None:
+        self.beats: dict[int, Beat] = {}  # of the ranks that have started
+        self.heard_s = dict.fromkeys(range(world.size), 0.0)
+        self.dead: list[int] = []  # of those on this node
+        self.ending: Ending | None = None
+        self.has_store = True
+        self._world, self._store = world, store
+        self._keys = [f"beat/{rank}" for rank in range(world.size)]
+        for key in (*self._keys, ENDING_KEY):
+            store.compare_set(key, "", UNSET)  # reading a missing key would block
+
+    def exchange(self, now_s: float, phase: Phase, step: int, notice: Notice | None) -> None:
+        """Publish this rank's beat and read the others'."""
+        # Look for the dead first: whatever they wrote before they went is then read below.
+        siblings = [rank for rank in self._world.local_ranks if rank in self.beats]
+        self.dead = [rank for rank in siblings if _is_dead(self.beats[rank].pid)]
+        own_rank, own = self._world.rank, Beat(now_s, os.getpid(), phase, step, notice)
+        if self.has_store:
+            try:
+                self._store.set(self._keys[own_rank], json.encode(own).decode())
+                *beats, ending = self._store.multi_get([*self._keys, ENDING_KEY])
+                self._take_in(now_s, beats, ending)
+            except dist.DistError:
+                self.has_store = False
+        if not self.has_store:
+            self.beats, self.heard_s, self.dead = {own_rank: own}, {own_rank: now_s}, []
+
+    def agree(self, ending: Ending) -> Ending | None:
+        """The first ending that any rank proposed, or None if there is no store to ask."""
+        with suppress(dist.DistError):
+            if self.has_store:
+                first = self._store.compare_set(ENDING_KEY, UNSET, json.encode(ending).decode())
+                return json.decode(first, type=Ending)
+        return None
+
+    def kill(self, rank: int) -> None:
+        """End a frozen rank on this node, once it has printed its stacks."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.beats[rank].pid)
+            if process.ppid() == self._world.torchrun_pid:  # the pid came from the open store
+                process.send_signal(STACKS_SIGNAL)
+                process.send_signal(signal.SIGCONT)
+                time.sleep(0.1)
+                process.kill()
+
+    def _take_in(self, now_s: float, beats: list[bytes], ending: bytes) -> None:
+        self.ending = json.decode(ending, type=Ending | None)
+        for rank, text in enumerate(beats):
+            if (beat := json.decode(text, type=Beat | None)) != self.beats.get(rank):
+                self.beats[rank], self.heard_s[rank] = beat, now_s
+
+
+def _is_dead(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,43 @@
+"""This process's place in the job, as torchrun's environment gives it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from typing import NoReturn
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    num_restarts: int = 0
+    torchrun_pid: int | None = None
+
+    @property
+    def local_ranks(self) -> range:
+        """The ranks on this node."""
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size)
+
+
+def read_world() -> World:
+    if "TORCHELASTIC_RESTART_COUNT" not in os.environ:
+        return World()
+    return World(
+        rank=int(os.environ["RANK"]),
+        size=int(os.environ["WORLD_SIZE"]),
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+        num_restarts=int(os.environ["TORCHELASTIC_RESTART_COUNT"]),
+        torchrun_pid=os.getppid(),
+    )
+
+
+def exec_torchrun(num_ranks: int) -> NoReturn:
+    """Become a torchrun that runs this process's command line on each rank."""
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run"]
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"]
+    command = ["--no-python", sys.executable, *sys.orig_argv[1:]]
+    os.execv(sys.executable, [*torchrun, *options, *command])

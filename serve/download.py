@@ -1,0 +1,89 @@
+"""From a folder or a Hub id to the files of a checkpoint."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import constants, errors, snapshot_download
+
+from launch.errors import LaunchError
+from serve.config import Config
+
+CONFIG_FILES = ("config.json", "generation_config.json")
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab*", "merges.txt", "*tiktoken*"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template*"),
+)
+WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
+OTHER_FORMATS = ("*/*", "consolidated*")  # the same weights again, for other runtimes
+SAMPLE_BYTES = 64 * 1024
+
+
+class Folders(NamedTuple):
+    model: Path
+    tokenizer: Path
+
+
+def find_folders(config: Config, *, may_download: bool) -> Folders:
+    def find(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
+        if (folder := Path(name).expanduser()).is_dir():
+            return folder
+        code = ("*.py",) if config.trust_remote_code else ()
+        patterns = [*CONFIG_FILES, *code, *files]
+        return _snapshot(name, revision, patterns, config.download_dir, may_download)
+
+    weights = () if config.load_format == "dummy" else WEIGHT_FILES
+    if config.tokenizer_path in (None, config.model_path):
+        folder = find(config.model_path, config.revision, (*TOKENIZER_FILES, *weights))
+        return Folders(folder, folder)
+    tokenizer = find(config.tokenizer_path, None, TOKENIZER_FILES)
+    return Folders(find(config.model_path, config.revision, weights), tokenizer)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("*.safetensors"))
+    return [path for path in paths if not path.name.startswith("consolidated")]
+
+
+def fingerprint(paths: list[Path]) -> dict[str, object]:
+    """A digest of each file's end, which tells fine-tunes of one model apart at little cost."""
+    digests: dict[str, object] = {}
+    for path in paths:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - SAMPLE_BYTES, 0))
+            digests[path.name] = hashlib.blake2b(file.read(), digest_size=4).hexdigest()
+    return digests
+
+
+def _snapshot(
+    name: str, revision: str | None, patterns: list[str], cache: str | None, may_download: bool
+) -> Path:
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=patterns,
+            ignore_patterns=list(OTHER_FORMATS),
+            local_files_only=not may_download,
+        )
+    except (OSError, errors.HFValidationError) as error:
+        raise LaunchError(f"{name} {_explain(error, revision)}") from error
+    return Path(folder)
+
+
+def _explain(error: Exception, revision: str | None) -> str:
+    sign_in = "set HF_TOKEN or run `hf auth login`"
+    match error:
+        case errors.HFValidationError():
+            return "is neither a folder nor a Hub id. Check the path"
+        case errors.GatedRepoError():
+            return f"is gated. Accept its terms on the Hub, then {sign_in}"
+        case errors.RepositoryNotFoundError():
+            return f"is neither a folder nor a model on the Hub. If it is private, {sign_in}"
+        case errors.RevisionNotFoundError():
+            return f"has no revision {revision}. Check --revision"
+        case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
+            return "is neither a folder nor in the cache. Unset HF_HUB_OFFLINE to download it"
+    detail = " ".join(str(error.__cause__ or error).split())
+    return f"is not a folder, and downloading it failed: {detail}"

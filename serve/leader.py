@@ -1,0 +1,150 @@
+"""What rank 0 has beyond a follower: the HTTP server and the engine."""
+
+import asyncio
+import gc
+import logging
+import socket
+
+import psutil
+
+from launch.errors import LaunchError
+from launch.roster import Ending, Phase
+from launch.status import write_status
+from launch.watchdog import Pulse, Watchdog
+from launch.world import World
+from serve.api.sampling import SamplingDefaults, load_sampling_defaults
+from serve.api.served import ServedModel
+from serve.api.server import HttpServer
+from serve.config import API_KEY_VARIABLE, Config
+from serve.download import Folders
+from serve.engine import MAX_QUEUED_BYTES, Engine
+from serve.health import Health
+from serve.loop import StepRunner, run_steps
+from serve.request import Finish
+from serve.scheduler.scheduler import Scheduler
+from serve.startup import BuildRunner, load, prepare
+from serve.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+CUT_SHORT = Finish("unavailable", "the server shut down before this request finished")
+FAILED = Finish("error", "the server has failed; its log gives the cause")
+QUEUE_SHARE = 0.25  # of the memory that is free once the model has loaded
+
+
+class Leader:
+    def __init__(self, config: Config, world: World, watchdog: Watchdog) -> None:
+        self._config, self._world, self._watchdog = config, world, watchdog
+        self._http = HttpServer(self._health, config.api_key)
+        self._url: str | None = None
+        self._engine: Engine | None = None
+
+    async def run(self, build_runner: BuildRunner | None) -> None:
+        """Listen, load, then serve until a drain has ended."""
+        config, world, watchdog = self._config, self._world, self._watchdog
+        listener = _listen(config.host, config.port)
+        await self._http.start(listener)
+        self._url = url = _url_of(listener)
+        write_status("loading", url)
+
+        place, checkpoint = await prepare(config, world, watchdog, build_runner)
+        stepper, (tokenizer, defaults) = await asyncio.gather(
+            load(config, world, place, checkpoint),
+            asyncio.to_thread(_load_text, checkpoint.folders, config.trust_remote_code),
+        )
+        self._engine = engine = _build_engine(config, stepper.runner)
+        name, vocab_size = (
+            config.served_model_name or config.model_path,
+            checkpoint.config.vocab_size,
+        )
+        self._http.attach(
+            ServedModel(name, config.model_path, engine, tokenizer, vocab_size, defaults)
+        )
+        gc.freeze()
+        watchdog.pulse = lambda: Pulse(
+            stepper.channel.num_plans, None if engine.is_idle else engine.scheduler.progress
+        )
+        watchdog.phase = Phase.SERVING
+        write_status("ready", url)
+        logger.info("Ready at %s. Try:\n%s", url, _example_request(url, bool(config.api_key)))
+
+        drain = asyncio.create_task(self._drain_when_told(engine, url))
+        await run_steps(engine, *stepper)
+        drain.cancel()
+
+    async def close(self, ending: Ending) -> None:
+        if self._engine:
+            self._engine.drain()
+            self._engine.fail_all(FAILED)
+        if not ending.is_failure:
+            logger.info("Stopped: %s", ending.cause)
+        if self._url:
+            write_status("failed" if ending.is_failure else "stopped", self._url)
+            await self._http.close()
+
+    async def _drain_when_told(self, engine: Engine, url: str) -> None:
+        notice = await asyncio.wrap_future(self._watchdog.draining)
+        engine.drain()
+        logger.info("Draining for at most %g s: %s", notice.grace_s, notice.reason)
+        write_status("draining", url)
+        await asyncio.wrap_future(self._watchdog.overdue)
+        logger.warning("The drain is over. Requests cut short: %d", len(engine.scheduler.requests))
+        engine.fail_all(CUT_SHORT)
+
+    def _health(self) -> Health:
+        watchdog = self._watchdog
+        if watchdog.has_failed:
+            return Health("failed", FAILED.message)
+        if watchdog.draining.done():
+            return Health("draining", watchdog.draining.result().reason)
+        if trouble := watchdog.trouble:
+            return Health("stalled", trouble)
+        if self._engine is None:
+            is_joining = watchdog.phase is Phase.JOINING
+            return Health("loading", "starting the ranks" if is_joining else "loading the model")
+        return Health("ready", "idle" if self._engine.is_idle else "steps are advancing")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot listen on {host} port {port}: {error.strerror}. "
+            "Stop what is using the port, or choose another --host or --port"
+        ) from error
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, SamplingDefaults]:
+    try:
+        tokenizer = load_tokenizer(folders.tokenizer, trust_remote_code)
+        return tokenizer, load_sampling_defaults(folders.model, tokenizer)
+    except (OSError, ValueError) as error:
+        detail = " ".join(str(error).split())
+        raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
+
+
+def _build_engine(config: Config, runner: StepRunner) -> Engine:
+    scheduler = Scheduler(
+        runner.capacity,
+        runner.costs,
+        shares_prefixes=not config.disable_radix_cache,
+        splits_prompts=config.chunked_prefill_size != -1,
+        conservativeness=config.schedule_conservativeness,
+    )
+    max_queued_bytes = min(int(QUEUE_SHARE * psutil.virtual_memory().available), MAX_QUEUED_BYTES)
+    return Engine(scheduler, config.random_seed, config.max_queued_requests, max_queued_bytes)
+
+
+def _example_request(url: str, needs_key: bool) -> str:
+    key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if needs_key else ""
+    body = '{"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 50}'
+    return f"curl {url}/v1/chat/completions{key} \\\n  -d '{body}'"

@@ -1,0 +1,72 @@
+"""One rank from start to exit."""
+
+import asyncio
+import gc
+import traceback
+from collections.abc import Awaitable
+from typing import NoReturn
+
+import uvloop
+
+from launch.errors import LaunchError
+from launch.notices import Notices
+from launch.process import exit_now
+from launch.roster import Ending, Phase, Roster
+from launch.store import connect_store
+from launch.watchdog import Pulse, Watchdog
+from launch.world import World
+from model.errors import ModelError
+from serve.config import Config
+from serve.loop import run_steps
+from serve.startup import BuildRunner, load, prepare
+
+
+def run_rank(
+    config: Config, world: World, notices: Notices, build_runner: BuildRunner | None
+) -> NoReturn:
+    roster = Roster(world, connect_store(world, config.dist_timeout))
+    watchdog = Watchdog(world, roster, notices, config.watchdog_timeout, config.dist_timeout)
+    watchdog.start()
+    loop = uvloop.new_event_loop()
+    ending = loop.run_until_complete(_live(config, world, watchdog, build_runner))
+    exit_now(int(ending.is_failure))
+
+
+async def _live(
+    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
+) -> Ending:
+    """Do this rank's work until the watchdog gives the ending, which is the only way out."""
+    if world.rank == 0:
+        from serve.leader import Leader  # followers need no HTTP and no tokenizer
+
+        leader = Leader(config, world, watchdog)
+        work = leader.run(build_runner)
+    else:
+        work = _follow(config, world, watchdog, build_runner)
+    task = asyncio.create_task(_report_outcome(work, watchdog))
+    ending = await asyncio.wrap_future(watchdog.ending)
+    task.cancel()
+    if world.rank == 0:
+        await leader.close(ending)
+    return ending
+
+
+async def _follow(
+    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
+) -> None:
+    stepper = await load(config, world, *await prepare(config, world, watchdog, build_runner))
+    gc.freeze()
+    watchdog.pulse = lambda: Pulse(stepper.channel.num_plans)
+    watchdog.phase = Phase.SERVING
+    await run_steps(None, *stepper)
+
+
+async def _report_outcome(work: Awaitable[None], watchdog: Watchdog) -> None:
+    try:
+        await work
+    except (LaunchError, ModelError) as error:
+        watchdog.report(str(error))
+    except Exception as error:
+        watchdog.report(f"{type(error).__name__}\n{traceback.format_exc().rstrip()}")
+    else:
+        watchdog.phase = Phase.DONE

@@ -1,0 +1,160 @@
+"""Everything that a rank does between its start and its first step."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from launch.device import choose_device, describe_device
+from launch.errors import LaunchError
+from launch.groups import Groups, join_groups
+from launch.roster import Phase
+from launch.store import check_same, connect_store, wait_for_key
+from launch.watchdog import Watchdog
+from launch.world import World
+from model.sharding import Shard
+from serve.channel import Channel
+from serve.config import Config, flag_of
+from serve.download import Folders, find_folders, fingerprint, weight_files
+from serve.loop import StepRunner
+from serve.worker import Worker
+
+if TYPE_CHECKING:
+    from model.config import ModelConfig
+
+logger = logging.getLogger(__name__)
+
+BuildRunner = Callable[[Config, "ModelConfig", Path, torch.device, Shard], StepRunner]
+
+GPU_OPTIONS = ("base_gpu_id", "cuda_graph_bs", "cuda_graph_max_bs")
+NODE_OPTIONS = (  # these may differ between nodes
+    *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir"),
+    *("host", "port", "api_key", "device", "tp_size", "base_gpu_id", "log_level"),
+)
+ONE_GPU_SHARE = 0.7  # of a GPU's memory: weights below it leave room for a KV pool
+
+
+class Place(NamedTuple):
+    """Where a rank computes, and its links to the others."""
+
+    device: torch.device
+    worker: Worker
+    groups: Groups
+
+
+class Checkpoint(NamedTuple):
+    folders: Folders
+    config: "ModelConfig"
+    build_runner: BuildRunner
+
+
+class Stepper(NamedTuple):
+    """The arguments that the step loop has on every rank."""
+
+    channel: Channel
+    runner: StepRunner
+    worker: Worker
+    depth: int
+
+
+async def prepare(
+    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
+) -> tuple[Place, Checkpoint]:
+    """Start the device and the groups while the checkpoint downloads."""
+    if config.tp_size not in (None, world.size):
+        raise LaunchError(
+            f"--tp is {config.tp_size}, but torchrun's world size is {world.size}. "
+            "Leave --tp out, or make it the product of --nproc-per-node and --nnodes"
+        )
+    return await asyncio.gather(
+        _join(config, world, watchdog),
+        asyncio.to_thread(_open_checkpoint, config, world, build_runner),
+    )
+
+
+async def load(config: Config, world: World, place: Place, checkpoint: Checkpoint) -> Stepper:
+    """Build the runner, and wait until every rank has."""
+    device, worker, groups = place
+    folder, shard = checkpoint.folders.model, Shard(world.rank, world.size, groups.compute)
+    if groups.lacks_peer_access:
+        _suggest_replicas(folder, device)
+    runner = await worker.run(
+        partial(checkpoint.build_runner, config, checkpoint.config, folder, device, shard)
+    )
+    store = await asyncio.to_thread(connect_store, world, config.dist_timeout)
+    await asyncio.to_thread(_wait_for_all_ranks, store, world)
+    depth = 1 if config.disable_overlap_schedule else 2
+    return Stepper(Channel(groups.plans, store, device, worker), runner, worker, depth)
+
+
+async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
+    device = await asyncio.to_thread(choose_device, config.device, world, config.base_gpu_id)
+    logger.info("Serving %s on %s", config.model_path, describe_device(device))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # quick launches are made from the loop's own thread
+    elif unused := [name for name in GPU_OPTIONS if getattr(config, name)]:
+        logger.info("Without a GPU these have no effect: %s", ", ".join(map(flag_of, unused)))
+    store = await asyncio.to_thread(connect_store, world, config.dist_timeout)
+    shared = [option.name for option in fields(Config) if option.name not in NODE_OPTIONS]
+    flags = {flag_of(name): getattr(config, name) for name in shared} | {"--device": device.type}
+    worker = Worker(device)
+    await worker.run(partial(check_same, store, world.rank, "flags", flags))
+    groups = await worker.run(partial(join_groups, world, device, store))
+    watchdog.phase = Phase.LOADING
+    return Place(device, worker, groups)
+
+
+def _open_checkpoint(config: Config, world: World, build_runner: BuildRunner | None) -> Checkpoint:
+    # These take seconds to import, in which /health already answers and the GPU starts.
+    from model.config import load_model_config
+
+    if build_runner is None:
+        from serve.runner import build
+
+        build_runner = build.build_runner
+
+    store = connect_store(world, config.dist_timeout)
+    downloaded = f"downloaded/{world.local_ranks[0]}"
+    if world.local_rank > 0:
+        wait_for_key(store, downloaded)
+    folders = find_folders(config, may_download=world.local_rank == 0)
+    store.set(downloaded, "")
+    model_config = load_model_config(
+        folders.model,
+        dtype=config.dtype,
+        context_length=config.context_length,
+        overrides=config.json_model_override_args,
+        trust_remote_code=config.trust_remote_code,
+    )
+    if world.size > model_config.num_heads:
+        raise LaunchError(
+            f"{world.size} ranks cannot share {model_config.num_heads} attention heads. "
+            f"Start at most {model_config.num_heads}"
+        )
+    if world.size > world.local_size:
+        weights = [] if config.load_format == "dummy" else weight_files(folders.model)
+        check_same(
+            store, world.rank, "model", fingerprint([folders.model / "config.json", *weights])
+        )
+    return Checkpoint(folders, model_config, build_runner)
+
+
+def _wait_for_all_ranks(store: dist.Store, world: World) -> None:
+    if store.add("num_loaded", 1) == world.size:
+        store.set("loaded", "")
+    wait_for_key(store, "loaded")
+
+
+def _suggest_replicas(folder: Path, device: torch.device) -> None:
+    num_bytes = sum(path.stat().st_size for path in weight_files(folder))
+    if 0 < num_bytes < ONE_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory:
+        logger.info(
+            "These GPUs have no peer access and the model fits on one. One server per GPU "
+            "(--base-gpu-id and --port) will be faster than splitting it"
+        )

@@ -1,0 +1,57 @@
+"""An entry point whose runner computes nothing and fails on command.
+
+A command is a file in the folder $FAULTS, named for the fault and its rank, such as `raise-1`.
+"""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from serve.main import main
+
+STEP_S = 0.02
+
+
+def is_commanded(fault):
+    return Path(os.environ["FAULTS"], f"{fault}-{os.environ.get('RANK', 0)}").exists()
+
+
+def misbehave():
+    if is_commanded("raise"):
+        raise RuntimeError("a commanded fault")
+    if is_commanded("hang"):
+        threading.Event().wait()
+
+
+def build_runner(config, model_config, folder, device, shard):
+    import torch
+    import torch.distributed as dist
+
+    from serve.plan import StepResult
+    from tools.null_runner import NullRunner
+
+    def all_reduce():
+        if shard.group:
+            dist.all_reduce(torch.ones(1), group=shard.group)
+
+    class FaultyRunner(NullRunner):
+        def launches_quickly(self, plan):
+            return False
+
+        def launch(self, plan):
+            misbehave()
+            all_reduce()
+            wait = super().launch(plan)
+            return (lambda: StepResult([], {})) if is_commanded("spin") else wait
+
+    Path(os.environ["FAULTS"], f"loading-{shard.rank}").touch()
+    while is_commanded("linger"):
+        misbehave()
+        time.sleep(0.05)
+    all_reduce()
+    return FaultyRunner(step_s=STEP_S)
+
+
+if __name__ == "__main__":
+    main(build_runner)
