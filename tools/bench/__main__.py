@@ -47,6 +47,21 @@ def plot(options: argparse.Namespace) -> None:
     plot([read_report(path) for path in options.reports], options.output)
 
 
+def cpu(options: argparse.Namespace) -> None:
+    """Measure Lockstep's CPU time per streamed token, with a runner that computes nothing."""
+    from tools.bench.cpu import measure_cpu  # the other commands need nothing of Lockstep's
+    from tools.bench.null_server import null_server
+
+    with null_server(options.step_ms) as server:
+        print(format_table(uvloop.run(measure_cpu(server, options.streams))))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
 def _workload(name: str) -> Workload:
     if name not in WORKLOADS:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WORKLOADS)}")
@@ -98,6 +113,15 @@ def _build_parser() -> argparse.ArgumentParser:
     option = command(plot)
     option("reports", nargs="+", type=Path, help="files from run --json")
     option("-o", "--output", type=Path, default="bench.png", help="default: %(default)s")
+
+    option = command(cpu)
+    option("--streams", type=_count, default=512, help="default: %(default)s")
+    option(
+        "--step-ms",
+        type=_count,
+        default=20,
+        help="default: %(default)s; if too short, tokens share events and so look cheaper",
+    )
     return parser
 
 

@@ -1,5 +1,6 @@
 """Runs workloads against a server, once for each seed."""
 
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ async def measure(
 ) -> Report:
     for group in draw(warm_up, seeds[0]):
         await client.run([group], "warm-up")
+    gc.freeze()  # a full collection here would look like a gap in the server's streams
     report = Report(label, client.model, seeds, {})
     for seed in seeds:
         for workload in workloads:

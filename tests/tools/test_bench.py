@@ -1,0 +1,117 @@
+import json
+import socket
+
+import pytest
+import uvloop
+from tokenizers import Tokenizer
+
+from tools.bench.__main__ import main
+from tools.bench.client import BenchError, Stream, connect
+from tools.bench.cpu import measure_cpu
+from tools.bench.null_server import null_server
+from tools.bench.report import Report, read_report, summarize
+from tools.bench.workloads import WORKLOADS, Group, Job, draw
+from tools.null_runner import WORDS
+
+
+@pytest.fixture(scope="module")
+def server():
+    with null_server(step_ms=0) as server:
+        yield server
+
+
+def run_job(server, job, **settings):
+    async def session():
+        async with connect(server.url) as client:
+            return await client.run([Group([job], 1, settings)], "job")
+
+    return uvloop.run(session())
+
+
+@pytest.mark.parametrize(
+    ("name", "num_jobs", "num_prompt_tokens", "num_output_tokens", "last_token"),
+    [
+        ("single", 4, 2048, 1024, 18828),
+        ("chat", 128, 119521, 32979, 19571),
+        ("datagen", 1024, 66679, 259657, 9005),
+        ("prefix", 256, 4202296, 32768, 15977),
+        ("stall", 22, 102400, 6150, 13521),
+        ("agents", 80, 445051, 3840, 23824),
+    ],
+)
+def test_the_workloads_are_those_of_the_published_figures(
+    name, num_jobs, num_prompt_tokens, num_output_tokens, last_token
+):
+    jobs = [job for group in draw(WORKLOADS[name], seed=0) for job in group.jobs]
+    assert len(jobs) == num_jobs
+    assert sum(len(job.prompt) for job in jobs) == num_prompt_tokens
+    assert sum(job.num_output_tokens for job in jobs) == num_output_tokens
+    assert jobs[-1].prompt[-1] == last_token
+
+
+def test_figures_follow_from_arrival_times():
+    streams = [Stream(5, 0.0, [0.1, 0.2, 0.5]), Stream(1, 1.0, [2.0])]
+    assert summarize(streams) == {
+        "wall_s": 2.0,
+        "output_tok_s": 3,
+        "ttft_p50_ms": 100,
+        "ttft_p99_ms": 100,
+        "tpot_p50_ms": 100,
+        "gap_p99_ms": 100,
+        "gap_max_ms": 300,
+        "tokens_per_read": 1.67,
+    }
+    assert summarize([Stream(5, 0.0, [0.1])])["gap_max_ms"] == 0
+
+
+def test_a_shape_has_a_word_for_every_id(tmp_path):
+    main(["shape", "llama-3.1-8b", str(tmp_path)])
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert tokenizer.get_vocab_size() == config["vocab_size"] == 128256
+    assert tokenizer.encode(tokenizer.decode(list(WORDS))).ids == list(WORDS)
+
+
+def test_a_run_prints_and_stores_medians(server, tmp_path, capsys):
+    path = tmp_path / "report.json"
+    main(["run", "single", "long", "--url", server.url, "--json", str(path)])
+    report, stored = read_report(path), json.loads(path.read_text())
+    assert report.seeds == [0, 1, 2]
+    speeds = sorted(run["output_tok_s"] for run in report.runs["single"])
+    assert stored["medians"]["single"]["output_tok_s"] == speeds[1]
+    table = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in table] == ["wall_s", "single", "long"]
+
+
+def test_a_refused_request_fails_the_run_with_the_servers_reason(server):
+    with pytest.raises(BenchError, match=r"answered 400.*temperature"):
+        run_job(server, Job([1, 2], 4), temperature=-1)
+
+
+def test_a_reply_of_another_length_fails_the_run(server):
+    with pytest.raises(BenchError, match="asked for 4 tokens"):
+        run_job(server, Job([1, 2], 4), max_tokens=3)
+
+
+def test_a_missing_server_is_a_short_error():
+    with socket.socket() as deaf, pytest.raises(SystemExit, match="Cannot connect"):
+        deaf.bind(("127.0.0.1", 0))
+        main(["run", "--url", f"http://127.0.0.1:{deaf.getsockname()[1]}"])
+
+
+def test_cpu_time_is_measured_on_both_routes(server):
+    routes = uvloop.run(measure_cpu(server, num_streams=16))
+    assert list(routes) == ["completions", "chat"]
+    assert all(figures["cpu_us_per_token"] > 0 for figures in routes.values())
+
+
+def test_a_plot_needs_a_workload_in_common(tmp_path):
+    pytest.importorskip("matplotlib")
+    runs = [summarize([Stream(3, 0.0, [0.1, 0.2, 0.3])])]
+    for label, workloads in {"a": ["chat", "long"], "b": ["chat"], "c": ["long"]}.items():
+        Report(label, "model", [0], dict.fromkeys(workloads, runs)).write(tmp_path / label)
+    a, b, c, picture = (str(tmp_path / name) for name in ("a", "b", "c", "plot.png"))
+    main(["plot", a, b, "-o", picture])
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="no workload in common"):
+        main(["plot", b, c, "-o", picture])
