@@ -78,8 +78,13 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_width: int = 1  # tokens of a stream in a step: its last token and the drafts after it
 
     @property
+    def max_nodes(self) -> int:
+        """The most tokens that a step samples after."""
+        return self.num_rows * self.max_width
+
+    @property
     def max_step_tokens(self) -> int:
-        return self.max_chunk + self.num_rows * self.max_width
+        return self.max_chunk + self.max_nodes
 
 
 class StepCosts(Struct, frozen=True):

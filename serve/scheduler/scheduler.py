@@ -1,5 +1,6 @@
 """Admission, preemption and the contents of each step."""
 
+import logging
 import math
 from collections import OrderedDict, deque
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from serve.scheduler.step import Step
 OUTPUT_RESERVE = 0.3
 MAX_EXPECTED_OUTPUT = 4096
 NOT_FINITE = Finish("error", "the model's logits for this request were not finite")
+
+log = logging.getLogger(__name__)
 
 
 class Scheduler:
@@ -225,6 +228,9 @@ class Scheduler:
 
     def _preempt(self, seat: Seat) -> None:
         self.num_preemptions += 1
+        log.debug(
+            "Preempted a request of %d tokens: the KV pool is full", len(seat.sequence.tokens)
+        )
         self._enqueue(seat.sequence)
         self._waiting.move_to_end(seat.sequence, last=False)
         self._vacate(seat)

@@ -1,0 +1,137 @@
+"""A checkpoint's config.json, checked and reduced to what the layers need."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from model.errors import ModelError
+from model.families import FAMILIES, Variant
+
+DTYPES = {"half": torch.float16, "float": torch.float32} | {
+    name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
+}
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    windows: tuple[int, ...]  # for each layer, the positions that a token sees; 0 for all
+    variant: Variant
+    ties_embeddings: bool
+    max_length: int
+    dtype: torch.dtype
+    source: Any  # Transformers' config, whose RoPE parameters its own functions interpret
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+
+def load_model_config(
+    folder: Path,
+    *,
+    dtype: str = "auto",
+    context_length: int | None = None,
+    overrides: dict[str, Any] | None = None,
+    trust_remote_code: bool = False,
+) -> ModelConfig:
+    from transformers import AutoConfig
+
+    fields = _read_fields(folder / "config.json", overrides or {})
+    family = FAMILIES[_find_architecture(fields)]
+    try:
+        stored = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        source = type(stored).from_dict(fields)
+    except Exception as error:  # Transformers' validators raise many kinds
+        raise ModelError(f"the model's config.json is not valid: {error}") from error
+    _refuse_unsupported(source)
+    variant = family(source)
+    saved_dtype = torch.bfloat16 if source.dtype == torch.bfloat16 else torch.float16
+    return ModelConfig(
+        vocab_size=source.vocab_size,
+        hidden_size=source.hidden_size,
+        mlp_size=source.intermediate_size,
+        num_heads=source.num_attention_heads,
+        num_kv_heads=source.num_key_value_heads,
+        head_dim=getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads,
+        norm_eps=source.rms_norm_eps,
+        windows=_find_windows(source, variant),
+        variant=variant,
+        ties_embeddings=source.tie_word_embeddings,
+        max_length=_choose_max_length(source, context_length),
+        dtype=saved_dtype if dtype == "auto" else DTYPES[dtype],
+        source=source,
+    )
+
+
+def _read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(
+            f"cannot read {path} ({error}); the model must be a Transformers checkpoint"
+        ) from error
+    # Both generations of names in the older form, so that an override in either replaces its part.
+    merged: dict[str, Any] = {}
+    for layer in (fields, dict(overrides)):
+        if rope := dict(layer.pop("rope_parameters", None) or {}):
+            theta = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+            merged |= {"rope_scaling": rope} | theta
+        merged |= layer
+    return merged
+
+
+def _find_architecture(fields: dict[str, Any]) -> str:
+    names = fields.get("architectures") or []
+    for name in names:
+        if name in FAMILIES:
+            return str(name)
+    raise ModelError(
+        f"the architecture {', '.join(map(str, names)) or '(none named in config.json)'} is not "
+        f"supported; the supported ones are {', '.join(FAMILIES)}"
+    )
+
+
+def _refuse_unsupported(source: Any) -> None:
+    rope = source.rope_parameters
+    if getattr(source, "quantization_config", None):
+        raise ModelError("quantized checkpoints are not supported; use the unquantized model")
+    if source.hidden_act != "silu":
+        raise ModelError(f"hidden_act {source.hidden_act!r} is not supported; only 'silu' is")
+    if rope["rope_type"] not in ROPE_TYPES:
+        supported = ", ".join(ROPE_TYPES)
+        raise ModelError(
+            f"rope_type {rope['rope_type']!r} is not supported; these are: {supported}"
+        )
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ModelError("a partial_rotary_factor other than 1 is not supported")
+
+
+def _find_windows(source: Any, variant: Variant) -> tuple[int, ...]:
+    window = (source.sliding_window or 0) if variant.may_slide else 0
+    kinds = getattr(source, "layer_types", None) or ["sliding_attention"] * source.num_hidden_layers
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def _choose_max_length(source: Any, context_length: int | None) -> int:
+    rope, longest = source.rope_parameters, source.max_position_embeddings
+    # Dynamic scaling gets no more: past this length it would change the angles of cached keys.
+    if rope["rope_type"] in ("linear", "yarn"):
+        trained = rope.get("original_max_position_embeddings") or longest
+        longest = max(longest, int(trained * (rope.get("factor") or 1)))
+    if context_length and context_length > longest:
+        raise ModelError(
+            f"--context-length {context_length} is above the model's {longest}; "
+            "to go further, set rope_scaling with --json-model-override-args"
+        )
+    return int(context_length or longest)

@@ -1,0 +1,59 @@
+"""Linear layers, split among the ranks by their outputs or by their inputs."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from model.sharding import Shard
+from model.weights import Slice, Weights
+from ops.linear import gated_linear, linear
+
+
+class Projection(NamedTuple):
+    name: str
+    num_outputs: int
+    share: range  # of the outputs
+
+
+class OutputSplitLinear:
+    """Several projections of one input, as one product. Each rank has some of their outputs."""
+
+    def __init__(
+        self, weights: Weights, projections: list[Projection], num_inputs: int, has_bias: bool
+    ) -> None:
+        self.weight = weights.declare(
+            *(Slice(f"{name}.weight", (size, num_inputs), own) for name, size, own in projections)
+        )
+        biases = [Slice(f"{name}.bias", (size,), own) for name, size, own in projections]
+        self.bias = weights.declare(*biases) if has_bias else None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[num_parts, num_tokens, num_outputs]; see `linear`."""
+        return linear(hidden, self.weight, self.bias)
+
+    def gated(self, hidden: Tensor) -> Tensor:
+        """silu(first projection) * second projection."""
+        return gated_linear(hidden, self.weight, self.bias)
+
+
+class InputSplitLinear:
+    """Each rank has some of the inputs, so the ranks' results are summed."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        shape: tuple[int, int],
+        share: range,
+        has_bias: bool,
+        shard: Shard,
+    ) -> None:
+        self.weight = weights.declare(Slice(f"{name}.weight", shape, columns=share))
+        adds_bias = has_bias and shard.rank == 0
+        self.bias = weights.declare(Slice(f"{name}.bias", shape[:1])) if adds_bias else None
+        self._shard = shard
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[num_parts, num_tokens, num_outputs]; see `linear`."""
+        parts = linear(hidden, self.weight, self.bias, may_split=self._shard.size == 1)
+        return self._shard.all_reduce(parts)

@@ -1,0 +1,77 @@
+"""Which part of a model each rank holds, and the collectives that join the parts."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.errors import ModelError
+
+ALIGNMENT = 64  # of a rank's share of a width, where the width allows
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int = 0
+    size: int = 1
+    group: dist.ProcessGroup | None = None
+
+    def heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads: whole groups, or part of exactly one."""
+        if self.size > num_heads:
+            raise ModelError(
+                f"{self.size} ranks cannot share {num_heads} attention heads; use at most that many"
+            )
+        group_size = num_heads // num_kv_heads
+        if self.size <= num_kv_heads:
+            kv_heads = _portion(num_kv_heads, self.rank, self.size)
+            return scale(kv_heads, group_size), kv_heads
+        teams = [_portion(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
+        kv_head, team = next((i, team) for i, team in enumerate(teams) if self.rank in team)
+        members, first = (
+            _portion(group_size, team.index(self.rank), len(team)),
+            kv_head * group_size,
+        )
+        return range(first + members.start, first + members.stop), range(kv_head, kv_head + 1)
+
+    def split(self, width: int) -> list[range]:
+        """Every rank's share of a width."""
+        block = math.gcd(width, ALIGNMENT)
+        while block > 1 and width // block < self.size:
+            block //= 2
+        return [
+            scale(_portion(width // block, rank, self.size), block) for rank in range(self.size)
+        ]
+
+    def all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, op, self.group)
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """From rank 0."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0, self.group)
+        return tensor
+
+    def gather_columns(self, own: Tensor, shares: list[range], whole: Tensor) -> None:
+        """Put each rank's share of the columns side by side in rank 0's `whole`."""
+        if padding := max(map(len, shares)) - own.shape[1]:
+            own = F.pad(own, (0, padding))
+        pieces = [torch.empty_like(own) for _ in shares] if self.rank == 0 else None
+        dist.gather(own, pieces, 0, self.group)
+        if pieces:
+            trimmed = [piece[:, : len(share)] for piece, share in zip(pieces, shares, strict=True)]
+            torch.cat(trimmed, dim=1, out=whole)
+
+
+def scale(indices: range, factor: int) -> range:
+    return range(indices.start * factor, indices.stop * factor)
+
+
+def _portion(total: int, index: int, count: int) -> range:
+    """One of `count` near-equal runs."""
+    return range(-(-total * index // count), -(-total * (index + 1) // count))

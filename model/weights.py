@@ -1,0 +1,87 @@
+"""Layers declare the slices of tensors that they hold; a checkpoint or chance fills them."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from model.checkpoint import Checkpoint
+
+COPY_BYTES = 32 * 2**20  # at a time, in each thread
+NUM_THREADS = 8
+RANDOM_STD = 0.02
+
+
+class Slice(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: range | None = None
+    columns: range | None = None
+
+    @property
+    def ranges(self) -> list[range]:
+        chosen = self.rows, self.columns
+        return [range(size) if own is None else own for size, own in zip(self.shape, chosen)]  # noqa: B905
+
+
+class Weights:
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self._dtype = dtype
+        self._targets: list[tuple[Slice, Tensor]] = []
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(target.nbytes for _, target in self._targets)
+
+    def declare(self, *slices: Slice) -> Tensor:
+        """An unfilled tensor for the slices, one below the other."""
+        heights = [len(piece.ranges[0]) for piece in slices]
+        shape = sum(heights), *map(len, slices[0].ranges[1:])
+        tensor = torch.empty(shape, dtype=self._dtype, device=self.device)
+        self._targets += zip(slices, tensor.split(heights), strict=True)
+        return tensor
+
+    def load(self, folder: Path, shows_progress: bool) -> None:
+        """Read this rank's slices. Nothing is overwritten unless all of them are there."""
+        checkpoint = Checkpoint(folder)
+        for piece, _ in self._targets:
+            checkpoint.check(piece.name, piece.shape)
+
+        def copy(job: tuple[str, list[range], Tensor]) -> int:
+            name, index, target = job
+            source = checkpoint.read(name, index)
+            if target.is_cuda:  # pinning reads the file in this thread, outside the driver's lock
+                with torch.cuda.device(self.device):
+                    source = source.contiguous().pin_memory()
+            return target.copy_(source).nbytes
+
+        progress = tqdm(
+            desc="Loading weights",
+            total=self.num_bytes,
+            unit="B",
+            unit_scale=True,
+            disable=not shows_progress,
+        )
+        with progress, ThreadPoolExecutor(NUM_THREADS) as threads:
+            for num_bytes in threads.map(copy, self._list_copies()):
+                progress.update(num_bytes)
+
+    def randomize(self, seed: int) -> None:
+        generator = torch.Generator(self.device).manual_seed(seed)
+        for piece, target in self._targets:
+            if piece.name.endswith("norm.weight"):
+                target.fill_(1)
+            else:
+                target.normal_(std=RANDOM_STD, generator=generator)
+
+    def _list_copies(self) -> Iterator[tuple[str, list[range], Tensor]]:
+        for piece, target in self._targets:
+            rows, *rest = piece.ranges
+            step = max(1, COPY_BYTES // target[0].nbytes)
+            for start in range(0, len(rows), step):
+                yield piece.name, [rows[start : start + step], *rest], target[start : start + step]

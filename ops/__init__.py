@@ -1,0 +1,1 @@
+"""One function per operation: plain torch here, and its Triton twin in `ops.kernels`."""

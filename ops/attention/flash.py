@@ -1,0 +1,90 @@
+"""FlashInfer's attention for long chunks. Its plan is host work, so it never enters a graph."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ops.attention.interface import Attend, Geometry, Spans
+from ops.kernels import chip
+
+MIN_WIDTH = 1024  # below this our own kernel, which packs a head's group into one tile, is as fast
+WORKSPACE_BYTES = 256 * 2**20
+
+log = logging.getLogger(__name__)
+
+
+class FlashInferChunks:
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        """Compiles with nvcc on the first use of a head size, which takes a minute or two."""
+        with warnings.catch_warnings(action="ignore"):
+            import flashinfer
+
+        self._geometry = geometry
+        self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device),
+            backend="fa3" if chip.current_chip().is_hopper else "fa2",
+        )
+        one_token = Spans(*np.array([[0], [0], [1], [0], [0]], np.int32))
+        self._plan(one_token, torch.zeros((1, 1), dtype=torch.int32, device=device))
+
+    def take(self, spans: Spans, page_table: Tensor) -> tuple[Spans, Callable[[Attend], Attend]]:
+        """Takes the rows from the first long chunk to the last, whose tokens are one run."""
+        long = np.flatnonzero(spans.width >= MIN_WIDTH)
+        if not len(long):
+            return spans, lambda attend: attend
+        first, last = long[[0, -1]]
+        self._plan(Spans(*(column[first : last + 1] for column in spans)), page_table)
+        others = Spans(*(np.delete(column, slice(first, last + 1)) for column in spans))
+        tokens = slice(spans.start[first], spans.start[last] + spans.width[last])
+        return others, lambda attend: partial(self._attend, attend, tokens)
+
+    def _attend(
+        self, attend_others: Attend, tokens: slice, queries: Tensor, cache: Tensor, window: int
+    ) -> Tensor:
+        outputs = attend_others(queries, cache, window)
+        keys, values = cache.unflatten(1, (-1, self._geometry.page_size))
+        self._wrapper.run(queries[tokens], (keys, values), out=outputs[tokens])
+        return outputs
+
+    def _plan(self, spans: Spans, page_table: Tensor) -> None:
+        geometry, ends = self._geometry, spans.length + spans.width
+        num_pages = -(-ends // geometry.page_size)
+        pages = [page_table[row, :count] for row, count in zip(spans.row, num_pages, strict=True)]
+        self._wrapper.plan(
+            _pinned(np.append(0, spans.width.cumsum())),
+            _pinned(np.append(0, num_pages.cumsum())),
+            torch.cat(pages),
+            _pinned((ends - 1) % geometry.page_size + 1),
+            geometry.num_heads,
+            geometry.num_kv_heads,
+            geometry.head_dim,
+            geometry.page_size,
+            causal=True,
+            window_left=max(geometry.windows) - 1,
+            q_data_type=geometry.dtype,
+        )
+
+
+def load_flashinfer(geometry: Geometry, device: torch.device) -> FlashInferChunks | None:
+    """None, with the reason in the log, where our Triton kernel has to serve long chunks too."""
+    if geometry.dtype.itemsize != 2 or geometry.head_dim not in (64, 128, 256):
+        reason = f"it has no kernel for heads of {geometry.head_dim} in {geometry.dtype}"
+    elif len(geometry.windows) > 1:
+        reason = "the model's layers differ in their windows"
+    else:
+        try:
+            return FlashInferChunks(geometry, device)
+        except Exception as error:  # a missing or mismatched nvcc fails in many ways
+            lines = str(error).strip().splitlines() or [""]
+            reason = f"{type(error).__name__}: {lines[0]}"
+    log.warning("FlashInfer is not used (%s); the Triton kernel serves long prompts", reason)
+    return None
+
+
+def _pinned(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values.astype(np.int32)).pin_memory()

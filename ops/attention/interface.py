@@ -1,0 +1,61 @@
+"""What the ways of computing attention have in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ops.tables import Places
+
+Ints = NDArray[np.int32]
+
+# (queries, cache, window) to outputs, both [num_tokens, num_heads, head_dim]. The cache is one
+# layer's, [2, num_slots, num_kv_heads, head_dim]. A token sees `window` positions, or all for 0.
+Attend = Callable[[Tensor, Tensor, int], Tensor]
+
+
+class Geometry(NamedTuple):
+    """This rank's share of a model's attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    windows: frozenset[int]  # of all layers
+    page_size: int
+    max_width: int  # of a stream's row
+
+    @property
+    def group_size(self) -> int:
+        return self.num_heads // self.num_kv_heads
+
+
+class Spans(NamedTuple):
+    """The rows of a step as the host knows them. All are [num_rows]."""
+
+    row: Ints
+    start: Ints  # of its tokens among the step's
+    width: Ints
+    length: Ints  # at least the true length
+    shared: Ints  # leading keys that it has in common with the row before
+
+
+class Attention(Protocol):
+    def work_size(self, num_tokens: int) -> int:
+        """The most integers that `plan` returns for a step of this size."""
+
+    def plan(self, spans: Spans, num_tokens: int) -> Ints:
+        """Divide a step's work. `num_tokens` includes padding."""
+
+    def bind(self, work: Tensor, places: Places) -> Attend:
+        """The function for the layers. A graph that captures it replays for any plan in `work`."""
+
+
+class ChunkAttention(Protocol):
+    """A faster way for long chunks, in steps that run without a graph."""
+
+    def take(self, spans: Spans, page_table: Tensor) -> tuple[Spans, Callable[[Attend], Attend]]:
+        """Returns the rows that it leaves, and what adds its own to their attention."""

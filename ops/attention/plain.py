@@ -1,0 +1,81 @@
+"""Attention in plain torch. Rows of one width and of like length make one padded batch."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ops.attention.interface import Attend, Geometry, Ints, Spans
+from ops.tables import Places, sees
+
+
+class Group(NamedTuple):
+    tokens: Tensor  # [num_rows, width]
+    slots: Tensor  # [num_rows, num_keys]
+    masks: dict[int, Tensor]  # by window, [num_rows, 1, width, num_keys]
+
+
+class PlainAttention:
+    def __init__(self, geometry: Geometry, page_table: Tensor) -> None:
+        self._geometry, self._page_table = geometry, page_table
+
+    def work_size(self, num_tokens: int) -> int:
+        return 1 + num_tokens
+
+    def plan(self, spans: Spans, num_tokens: int) -> Ints:
+        return np.concatenate([[len(spans.width)], spans.width], dtype=np.int32)
+
+    def bind(self, work: Tensor, places: Places) -> Attend:
+        ends, start = places.end.tolist(), 0
+        alike = defaultdict(list)
+        for width in work[1 : 1 + work[0]].tolist():
+            alike[width, (ends[start + width - 1] // 128).bit_length()].append(start)
+            start += width
+        groups = [
+            self._gather(work.new_tensor(starts)[:, None] + _arange(width, work), places)
+            for (width, _), starts in alike.items()
+        ]
+
+        def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
+            outputs = queries.new_zeros(queries.shape)
+            for tokens, slots, masks in groups:
+                keys, values = (_lookup(half, slots).transpose(1, 2) for half in cache)
+                outputs[tokens] = _attend(_lookup(queries, tokens), keys, values, masks[window])
+            return outputs
+
+        return attend
+
+    def _gather(self, tokens: Tensor, places: Places) -> Group:
+        page_size, last = self._geometry.page_size, tokens[:, -1:]
+        keys = _arange(int(places.end[last].max()), tokens)
+        # Past its end a row repeats its last key: an unwritten slot may hold NaN; 0 * NaN is NaN.
+        read = keys.minimum(places.end[last] - 1)
+        slots = self._page_table[places.row[last], read // page_size] * page_size + read % page_size
+        each = tokens[:, None, :, None]
+        seen = sees(keys, places.num_visible[each], places.tree_mask[each])
+        masks = {
+            window: seen & (keys > places.position[each] - window) if window else seen
+            for window in self._geometry.windows
+        }
+        return Group(tokens, slots, masks)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Queries are [num_rows, width, num_heads, head_dim]; keys have their heads second."""
+    if queries.shape[1] == 1:  # a head's group stands in for the tokens, and its keys are read once
+        grouped = queries[:, 0].unflatten(1, (keys.shape[1], -1))
+        return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1, 2)[:, None]
+    queries = queries.transpose(1, 2)
+    outputs = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+    return outputs.transpose(1, 2)
+
+
+def _lookup(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+
+
+def _arange(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=like.dtype, device=like.device)

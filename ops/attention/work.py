@@ -1,0 +1,154 @@
+"""Cuts a step's attention into items of like size for the Triton kernel.
+
+An item is a tile of neighbouring tokens against a range of one row's keys. Streams get narrow
+tiles, since reading keys bounds them. Chunks get wide ones, and so do prefixes that neighbouring
+streams share, which are then read once for the whole tile. A token that is in several items has a
+partial result from each, and the merge kernel combines them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ops.attention.interface import Ints, Spans
+
+HEADER_SIZE = 4  # the numbers of narrow and of wide items, padded to 16 bytes
+ITEM_SIZE = 6  # first token, number of tokens, row, first key, end key, part
+MAX_NESTING = 4  # levels of shared prefixes
+MIN_SHARED_KEYS = 128  # for a level to be worth its partial results
+MAX_EXTRA_PARTS = 8192  # that splitting keys may add, for each kind of tile
+SPLIT_COUNTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 26, 33, 48, 66], np.int32)
+KEY_ALIGNMENT = 64
+
+
+class Tiling(NamedTuple):
+    """How one launch of the kernel takes its items."""
+
+    num_tokens: int  # in a tile
+    num_lanes: int  # items that the GPU works on at once
+    overhead: int  # of an item, in keys that would take as long
+
+
+class Tiles(NamedTuple):
+    start: Ints
+    width: Ints
+    row: Ints
+    first_key: Ints
+    end_key: Ints
+
+
+def max_parts(num_tokens: int) -> int:
+    """Bounds both the partial results and the items of a step."""
+    return (1 + MAX_NESTING) * num_tokens + 2 * MAX_EXTRA_PARTS
+
+
+def items_offset(num_tokens: int) -> int:
+    """The work list is a header, each token's first part and one more, and then the items."""
+    return HEADER_SIZE + (num_tokens + 4) // 4 * 4
+
+
+def plan_work(
+    spans: Spans, num_tokens: int, narrow: Tiling, wide: Tiling, first_keys: Ints, min_saving: int
+) -> Ints:
+    """`first_keys` skips what is outside each row's window. Prefixes are shared only if that saves
+    reading `min_saving` keys."""
+    prefixes, covered = _find_prefixes(spans, min_saving)
+    own = Tiles(spans.start, spans.width, spans.row, np.maximum(covered, first_keys), spans.length)
+    wide_layers = [_cut(prefix, wide.num_tokens) for prefix in prefixes]
+    is_wide = spans.width > narrow.num_tokens
+    if is_wide.any():
+        wide_layers.append(_cut(_select(own, is_wide), wide.num_tokens, is_causal=True))
+        own = _select(own, ~is_wide)
+    narrow_layers = [own._replace(end_key=own.end_key + own.width)] if len(own.row) else []
+
+    num_parts = np.zeros(num_tokens, np.int32)
+    wide_items = _split_keys(wide_layers, wide, num_parts)
+    narrow_items = _split_keys(narrow_layers, narrow, num_parts)
+    head = np.zeros(items_offset(num_tokens), np.int32)
+    head[:2] = len(narrow_items), len(wide_items)
+    num_parts.cumsum(out=head[HEADER_SIZE + 1 : HEADER_SIZE + 1 + num_tokens])
+    return np.concatenate([head, narrow_items.ravel(), wide_items.ravel()])
+
+
+def _find_prefixes(spans: Spans, min_saving: int) -> tuple[list[Tiles], Ints]:
+    """Runs of rows that share keys, outermost level first, and how many keys of each they cover."""
+    covered = np.zeros_like(spans.shared)
+    if spans.shared.sum() < min_saving:
+        return [], covered
+    levels: list[Tiles] = []
+    for _ in range(MAX_NESTING):
+        joins_previous = spans.shared >= covered + MIN_SHARED_KEYS
+        if not joins_previous.any():
+            break
+        edges = np.flatnonzero(np.diff(joins_previous, append=False))
+        first, last = edges[::2], edges[1::2]
+        overlaps = np.where(joins_previous, spans.shared, np.iinfo(np.int32).max)
+        end_key = np.minimum.reduceat(overlaps, first)
+        start = spans.start[first]
+        width = spans.start[last] + spans.width[last] - start
+        levels.append(Tiles(start, width, spans.row[first], covered[first], end_key))
+        run, member = _expand(last - first + 1)
+        covered[first[run] + member] = end_key[run]
+    return levels, covered
+
+
+def _cut(rows: Tiles, num_tokens: int, is_causal: bool = False) -> Tiles:
+    """Cut runs of tokens into tiles. A causal tile's keys go on through its own last token."""
+    run, index = _expand(-(-rows.width // num_tokens))
+    offset = index * num_tokens
+    tiles = _select(rows, run)
+    width = np.minimum(tiles.width - offset, num_tokens)
+    end_key = tiles.end_key + offset + width if is_causal else tiles.end_key
+    return tiles._replace(start=tiles.start + offset, width=width, end_key=end_key)
+
+
+def _split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> Ints:
+    """Items for the tiles, longest first, counted into each token's `num_parts`.
+
+    The tiles of one layer have no token in common.
+    """
+    if not layers:
+        return np.empty((0, ITEM_SIZE), np.int32)
+    most_keys = _choose_item_keys(Tiles(*np.concatenate(layers, axis=1)), tiling)
+    items = []
+    for start, width, row, first_key, end_key in layers:
+        counts = -(-(end_key - first_key) // most_keys)
+        size = _align(-(-(end_key - first_key) // counts))
+        tile, part = _expand(counts)
+        columns = np.array([start, width, row, first_key, end_key, num_parts[start]], np.int32)
+        columns = columns[:, tile]
+        columns[3] += part * size[tile]
+        np.minimum(columns[4], columns[3] + size[tile], out=columns[4])
+        columns[5] += part
+        items.append(columns)
+        tile, offset = _expand(width)
+        num_parts[start[tile] + offset] += counts[tile]
+    columns = np.concatenate(items, axis=1)
+    return columns.T[np.argsort(columns[3] - columns[4], kind="stable")]
+
+
+def _choose_item_keys(tiles: Tiles, tiling: Tiling) -> int:
+    """The limit on an item's keys with which the last lane is done soonest."""
+    num_keys = tiles.end_key - tiles.first_key
+    limits = _align(-(-num_keys.max() // SPLIT_COUNTS))
+    counts = -(-num_keys // limits[:, None])
+    num_items = counts.sum(axis=1)
+    num_rounds = -(-num_items // tiling.num_lanes)
+    busy = num_rounds * (num_keys.sum() / num_items + tiling.overhead)
+    finish = np.maximum(busy, limits + tiling.overhead)
+    finish[(counts - 1) @ tiles.width > MAX_EXTRA_PARTS] = np.inf
+    return int(limits[finish.argmin()])
+
+
+def _align(num_keys: Ints) -> Ints:
+    return (num_keys + KEY_ALIGNMENT - 1) & -KEY_ALIGNMENT
+
+
+def _select(tiles: Tiles, which: np.ndarray) -> Tiles:
+    return Tiles(*(column[which] for column in tiles))
+
+
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For counts [2, 3]: the owners [0, 0, 1, 1, 1] and the indices within them [0, 1, 0, 1, 2]."""
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -1,0 +1,1 @@
+"""Triton twins of the operations, with the same names and signatures."""

@@ -1,0 +1,193 @@
+"""Attention over paged KV, from a work list on the device; see `ops.attention.work`."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops.attention import work as work_list
+from ops.kernels.chip import admit_next, await_previous, launch
+from ops.kernels.tiles import AttentionTile
+from ops.kernels.tree import find_slots, sees
+from ops.tables import Places
+
+ITEM_SIZE = tl.constexpr(work_list.ITEM_SIZE)
+# Stands for "no score yet". With minus infinity, a query that sees no key would compute inf - inf.
+LOWEST = tl.constexpr(-1e30)
+
+
+class Work(NamedTuple):
+    counts: Tensor  # of narrow items, then of wide ones
+    first_parts: Tensor  # [num_tokens + 1]: where each token's partial results begin
+    items: Tensor
+    partials: Tensor  # [max_parts, num_heads, head_dim]
+    log_sums: Tensor  # [max_parts, num_heads]: each part's log-sum-exp, in base 2
+
+
+def attend_items(
+    queries: Tensor,
+    cache: Tensor,
+    outputs: Tensor,
+    work: Work,
+    places: Places,
+    page_table: Tensor,
+    page_size: int,
+    window: int,
+    tile: AttentionTile,
+) -> None:
+    """Run the items of one kind. A token with a single part is written straight to `outputs`."""
+    (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.shape[2]
+    launch(
+        _attend_items, (num_kv_heads, max(1, tile.num_programs // num_kv_heads)),
+        queries, cache[0], cache[1], outputs, *work, places.position, places.num_visible,
+        places.tree_mask, places.end, page_table, page_table.stride(0),
+        math.log2(math.e) / math.sqrt(head_dim), num_kv_heads, num_heads // num_kv_heads, head_dim,
+        max(16, triton.next_power_of_2(head_dim)), page_size, window, tile.is_wide,
+        tile.num_queries, tile.num_keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
+    )  # fmt: skip
+
+
+def merge_parts(outputs: Tensor, work: Work) -> None:
+    """Combine the partial results of each token that has several, and zero the padding."""
+    num_tokens, num_heads, head_dim = outputs.shape
+    heads, parts = (2, 16) if num_tokens <= 32 else (16, 2)
+    launch(
+        _merge_parts, (num_tokens, triton.cdiv(num_heads, heads)),
+        outputs, work.first_parts, work.partials, work.log_sums, num_heads, head_dim,
+        triton.next_power_of_2(head_dim), heads, parts,
+    )  # fmt: skip
+
+
+@triton.jit
+def _attend_items(
+    queries, keys, values, outputs, counts, first_parts, items, partials, log_sums,
+    positions, num_visibles, tree_masks, ends, page_table, page_stride, scale,
+    NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    admit_next(OVERLAPS)
+    kv_head, lane, num_lanes = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    num_items = tl.load(counts + (1 if IS_WIDE else 0))
+    if IS_WIDE:
+        items += tl.load(counts) * ITEM_SIZE
+    members, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    heads = kv_head * GROUP + members % GROUP
+    keys += kv_head * HEAD_DIM
+    values += kv_head * HEAD_DIM
+
+    # Items come longest first. Dealing them back and forth gives the lanes like totals.
+    index, step = lane, 2 * (num_lanes - lane) - 1
+    while index < num_items:
+        item = items + index * ITEM_SIZE
+        is_member = members // GROUP < tl.load(item + 1)
+        tokens = tl.load(item) + tl.where(is_member, members // GROUP, 0)
+        pages = page_table + tl.load(item + 2).to(tl.int64) * page_stride
+        position, num_visible = tl.load(positions + tokens), tl.load(num_visibles + tokens)
+        tree_mask = tl.load(tree_masks + tokens)
+        start = tl.load(item + 3)
+        end = tl.minimum(tl.load(item + 4), tl.max(tl.load(ends + tokens)))
+        if WINDOW > 0:
+            start = tl.maximum(start, tl.min(position) - WINDOW + 1)
+        first_part = tl.load(first_parts + tokens)
+        is_whole = tl.load(first_parts + tokens + 1) - first_part == 1
+        part = (first_part + tl.load(item + 5)).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
+        own = (tokens.to(tl.int64) * NUM_KV_HEADS * GROUP + heads)[:, None] * HEAD_DIM + dims
+        inside = is_member[:, None] & (dims < HEAD_DIM)
+        await_previous(OVERLAPS)
+
+        query = tl.load(queries + own, inside, 0.0)
+        highest = tl.full((QUERIES,), LOWEST, tl.float32)
+        total = tl.zeros((QUERIES,), tl.float32)
+        mixed = tl.zeros((QUERIES, DIMS), tl.float32)
+        if IS_WIDE and WINDOW == 0:  # first the blocks that every query sees whole
+            num_open = tl.maximum(tl.minimum(end, tl.min(num_visible)) - start, 0) // KEYS * KEYS
+            highest, total, mixed = _attend_keys(
+                query, highest, total, mixed, keys, values, pages, start, start + num_open, scale,
+                position, num_visible, tree_mask, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, DIMS,
+                PAGE_SIZE, WINDOW, KEYS, IS_MASKED=False,
+            )  # fmt: skip
+            start += num_open
+        highest, total, mixed = _attend_keys(
+            query, highest, total, mixed, keys, values, pages, start, end, scale,
+            position, num_visible, tree_mask, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, DIMS,
+            PAGE_SIZE, WINDOW, KEYS, IS_MASKED=True,
+        )  # fmt: skip
+
+        total = tl.where(total == 0, 1.0, total)
+        result = (mixed * (1 / total)[:, None]).to(query.dtype)
+        tl.store(outputs + own, result, inside & is_whole[:, None])
+        tl.store(partials + part[:, None] * HEAD_DIM + dims, result, inside & ~is_whole[:, None])
+        tl.store(log_sums + part, highest + tl.log2(total), is_member & ~is_whole)
+        index += step
+        step = 2 * num_lanes - step
+    await_previous(OVERLAPS)  # also without items: the next kernel waits only for this one
+
+
+@triton.jit
+def _attend_keys(
+    query, highest, total, mixed, keys, values, pages, start, end, scale,
+    position, num_visible, tree_mask,
+    SLOT_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, IS_MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold a range of keys into the running softmax. No slot past `end` is read."""
+    dims = tl.arange(0, DIMS)[None, :]
+    for first in range(start, end, KEYS):
+        indices = first + tl.arange(0, KEYS)
+        exists = indices < end if IS_MASKED else tl.full((KEYS,), True, tl.int1)
+        slots = find_slots(pages, indices, exists, PAGE_SIZE)
+        entries = slots.to(tl.int64)[:, None] * SLOT_SIZE + dims
+        inside = exists[:, None] if DIMS == HEAD_DIM else exists[:, None] & (dims < HEAD_DIM)
+        key = tl.load(keys + entries, inside, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if IS_MASKED:
+            seen = exists[None, :] & sees(
+                indices[None, :], num_visible[:, None], tree_mask[:, None]
+            )
+            if WINDOW > 0:
+                seen &= indices[None, :] > position[:, None] - WINDOW
+            scores = tl.where(seen, scores, float("-inf"))
+        new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_highest[:, None])
+        decay = tl.exp2(highest - new_highest)
+        highest, total = new_highest, total * decay + tl.sum(weights, 1)
+        value = tl.load(values + entries, inside, 0.0)
+        mixed *= decay[:, None]
+        mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
+    return highest, total, mixed
+
+
+@triton.jit
+def _merge_parts(
+    outputs, first_parts, partials, log_sums,
+    NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
+    HEADS: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    admit_next(OVERLAPS)
+    token = tl.program_id(0).to(tl.int64)
+    start, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)
+    heads, dims = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, DIMS)
+    inside = (heads < NUM_HEADS)[:, None] & (dims < HEAD_DIM)[None, :]
+    await_previous(OVERLAPS)
+    if end - start != 1:
+        highest = tl.full((HEADS,), LOWEST, tl.float32)
+        total = tl.zeros((HEADS,), tl.float32)
+        mixed = tl.zeros((HEADS, DIMS), tl.float32)
+        for first in range(start, end, PARTS):
+            parts = first + tl.arange(0, PARTS)
+            entries = parts.to(tl.int64)[:, None] * NUM_HEADS + heads[None, :]
+            exists = (parts < end)[:, None] & (heads < NUM_HEADS)[None, :]
+            log_sum = tl.load(log_sums + entries, exists, float("-inf"))
+            partial = tl.load(
+                partials + entries[:, :, None] * HEAD_DIM + dims[None, None, :],
+                exists[:, :, None] & inside[None, :, :], 0.0,
+            )  # fmt: skip
+            new_highest = tl.maximum(highest, tl.max(log_sum, 0))
+            weights, decay = tl.exp2(log_sum - new_highest[None, :]), tl.exp2(highest - new_highest)
+            highest, total = new_highest, total * decay + tl.sum(weights, 0)
+            mixed = mixed * decay[:, None] + tl.sum(weights[:, :, None] * partial, 0)
+        target = outputs + (token * NUM_HEADS + heads[:, None]) * HEAD_DIM + dims[None, :]
+        tl.store(target, mixed / tl.where(total == 0, 1.0, total)[:, None], inside)

@@ -1,0 +1,137 @@
+"""Products of few tokens, which are bound by reading the weights. cuBLAS does the others."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ops.kernels.chip import admit_next, await_previous, launch
+from ops.kernels.tiles import ProductTile, product_tile
+
+GATE_BLOCK = 2048
+
+
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool = True) -> Tensor:
+    tile = _choose_tile(hidden, len(weight), False, may_split)
+    if tile is None:
+        return F.linear(hidden, weight, bias)[None]
+    dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
+    parts = hidden.new_empty((tile.num_parts, len(hidden), len(weight)), dtype=dtype)
+    _multiply(hidden, weight, bias, parts, tile)
+    return parts
+
+
+def gated_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    width = len(weight) // 2
+    outputs = hidden.new_empty((len(hidden), width))
+    if tile := _choose_tile(hidden, width, True, False):
+        _multiply(hidden, weight, bias, outputs, tile)
+    else:
+        grid = len(hidden), triton.cdiv(width, GATE_BLOCK)
+        launch(_gate, grid, F.linear(hidden, weight, bias), outputs, width, GATE_BLOCK)
+    return outputs
+
+
+def write_logits(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+    if tile := _choose_tile(hidden, len(weight), False, False):
+        _multiply(hidden, weight, None, logits, tile)
+    elif hidden.dtype == logits.dtype:
+        torch.mm(hidden, weight.T, out=logits)
+    else:
+        torch.mm(hidden, weight.T, out_dtype=logits.dtype, out=logits)
+
+
+def _choose_tile(hidden: Tensor, width: int, is_gated: bool, may_split: bool) -> ProductTile | None:
+    num_tokens, num_inputs = hidden.shape
+    if hidden.dtype.itemsize != 2 or num_inputs % 16:  # the kernel's copies are 16-byte aligned
+        return None
+    return product_tile(num_tokens, width, num_inputs, is_gated, may_split)
+
+
+def _multiply(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, outputs: Tensor, tile: ProductTile
+) -> None:
+    (num_tokens, num_inputs), width = hidden.shape, outputs.shape[-1]
+    grid = triton.cdiv(width, tile.num_outputs), tile.num_parts
+    launch(
+        _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
+        tile.prefetch_bytes, tile.num_tokens, tile.num_outputs, tile.num_inputs,
+        IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["num_tokens", "prefetch_bytes"])
+def _product(
+    hidden, weight, bias, outputs, num_tokens, width, num_inputs, prefetch_bytes,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    IS_GATED: tl.constexpr, IS_EVEN: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    """The weights are the left operand, whose tile the tensor cores want to be the tall one."""
+    admit_next(OVERLAPS)
+    part, num_parts = tl.program_id(1), tl.num_programs(1)
+    num_blocks = tl.cdiv(num_inputs, INPUTS)
+    first, end = num_blocks * part // num_parts, num_blocks * (part + 1) // num_parts
+    columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    tokens, inner = tl.arange(0, TOKENS), tl.arange(0, INPUTS)
+    # A tile that overhangs reads the last row again, which costs less than a mask in the loop.
+    rows = weight + tl.minimum(columns, width - 1).to(tl.int64) * num_inputs + first * INPUTS
+    up_offset = tl.cast(width, tl.int64) * num_inputs
+    if OVERLAPS:
+        num_bytes = tl.minimum(prefetch_bytes, 2 * (num_inputs - first * INPUTS))
+        if num_bytes > 0:
+            _prefetch(rows, num_bytes)
+            if IS_GATED:
+                _prefetch(rows + up_offset, num_bytes)
+    await_previous(OVERLAPS)
+
+    left = rows[:, None] + inner[None, :]
+    right = hidden + tokens[None, :] * num_inputs + first * INPUTS + inner[:, None]
+    total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    up = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    for block in range(first, end):
+        if IS_EVEN:
+            inside = tl.full((INPUTS,), True, tl.int1)
+        else:
+            inside = block * INPUTS + inner < num_inputs
+        inputs = tl.load(right, inside[:, None] & (tokens < num_tokens)[None, :], 0.0)
+        total = tl.dot(tl.load(left, inside[None, :], 0.0), inputs, total)
+        if IS_GATED:
+            up = tl.dot(tl.load(left + up_offset, inside[None, :], 0.0), inputs, up)
+        left += INPUTS
+        right += INPUTS
+
+    is_column = columns < width
+    if bias is not None:
+        total += tl.load(bias + columns, is_column & (part == 0), 0.0)[:, None]
+        if IS_GATED:
+            up += tl.load(bias + width + columns, is_column, 0.0)[:, None]
+    if IS_GATED:
+        total = _silu(total) * up
+    target = outputs + (part * num_tokens + tokens[None, :]) * width + columns[:, None]
+    tl.store(target, total, is_column[:, None] & (tokens < num_tokens)[None, :])
+
+
+@triton.jit
+def _prefetch(starts, num_bytes):
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r", [starts.to(tl.int64), num_bytes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _gate(both, outputs, width, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr):
+    admit_next(OVERLAPS)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_previous(OVERLAPS)
+    gate = tl.load(both + token * 2 * width + columns, columns < width).to(tl.float32)
+    up = tl.load(both + (token * 2 + 1) * width + columns, columns < width).to(tl.float32)
+    tl.store(outputs + token * width + columns, _silu(gate) * up, columns < width)
+
+
+@triton.jit
+def _silu(x):
+    return x / (1 + tl.exp(-x))

@@ -1,0 +1,29 @@
+"""Matrix products. Weights are [num_outputs, num_inputs]."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ops.dispatch import accelerated
+
+
+@accelerated
+def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool = True) -> Tensor:
+    """[num_tokens, num_inputs] to [num_parts, num_tokens, num_outputs], whose sum is the result.
+
+    A product of few tokens fills a GPU only when its inner dimension is split. The operation that
+    follows adds the parts as it reads them, which saves a kernel.
+    """
+    return F.linear(hidden, weight, bias)[None]
+
+
+@accelerated
+def gated_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """silu(gate) * up, [num_tokens, width], from a weight that has the gate's rows, then up's."""
+    gate, up = F.linear(hidden, weight, bias).chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+@accelerated
+def write_logits(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
+    """The product, into contiguous float32 `logits`, [num_tokens, num_outputs]."""
+    logits.copy_(F.linear(hidden, weight))

@@ -1,0 +1,1 @@
+"""Runs plans on one rank's device."""

@@ -1,0 +1,104 @@
+"""From a model's folder to a runner that is ready to serve."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from model.config import ModelConfig
+from model.errors import ModelError
+from model.families.llama import Llama
+from model.sharding import Shard
+from model.weights import Weights
+from ops.attention.choose import choose_attention, load_chunk_attention
+from ops.attention.interface import Geometry
+from ops.tables import MAX_TREE_WIDTH
+from serve.config import Config
+from serve.runner.drafter import Drafter
+from serve.runner.graphs import choose_graph_sizes
+from serve.runner.memory import GIB, choose_capacity, free_bytes
+from serve.runner.runner import Runner
+from serve.runner.table import RequestTable
+from serve.runner.warmup import Trials
+
+log = logging.getLogger(__name__)
+
+
+def build_runner(
+    config: Config,
+    model_config: ModelConfig,
+    folder: Path,
+    device: torch.device,
+    shard: Shard,
+    drafter: Drafter | None = None,
+) -> Runner:
+    """Every rank calls this at the same time."""
+    if config.dtype == "auto" and device.type == "cpu" and not _is_fast_on_cpu(model_config.dtype):
+        model_config = replace(model_config, dtype=torch.float32)
+    geometry = _find_geometry(config, model_config, shard, drafter)
+    device_bytes = free_bytes(device)
+    try:
+        # FlashInfer's first build takes minutes of nvcc, so it runs beside the rest.
+        background = ThreadPoolExecutor(1, "flashinfer")
+        long_chunks = background.submit(load_chunk_attention, geometry, device)
+        background.shutdown(wait=False)
+        weights = Weights(model_config.dtype, device)
+        model = Llama(weights, model_config, shard)
+        capacity = choose_capacity(
+            config, model_config, geometry, shard, device, weights.num_bytes, device_bytes
+        )
+        if config.load_format == "dummy":
+            weights.randomize(seed=shard.rank)
+        else:
+            weights.load(folder, shows_progress=shard.rank == 0 and log.isEnabledFor(logging.INFO))
+        table = RequestTable(capacity, device)
+        attention = choose_attention(geometry, table.rows.pages)
+        runner = Runner(model, shard, geometry, capacity, table, attention, drafter)
+        _log_capacity(runner, model_config, weights)
+        with torch.inference_mode():
+            trials = Trials(runner, _choose_graph_sizes(config, geometry, device))
+            trials.compile_kernels()
+            runner.long_chunks = long_chunks.result()
+            trials.run_largest_step()
+            trials.capture_graphs()
+            runner.costs = trials.measure_costs()
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"the model does not fit in the {device_bytes / GIB:.1f} GiB free on {device}; use "
+            "more GPUs, or lower --mem-fraction-static if the weights alone fit"
+        ) from error
+    return runner
+
+
+def _is_fast_on_cpu(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def _find_geometry(
+    config: Config, model: ModelConfig, shard: Shard, drafter: Drafter | None
+) -> Geometry:
+    heads, kv_heads = shard.heads(model.num_heads, model.num_kv_heads)
+    max_width = drafter.max_width if drafter else 1
+    # A window is measured in keys, which inside a tree are not positions.
+    assert max_width <= min([MAX_TREE_WIDTH, *filter(None, model.windows)])
+    return Geometry(
+        len(heads), len(kv_heads), model.head_dim, model.dtype, frozenset(model.windows),
+        config.page_size, max_width,
+    )  # fmt: skip
+
+
+def _choose_graph_sizes(config: Config, geometry: Geometry, device: torch.device) -> list[int]:
+    if config.disable_cuda_graph or device.type != "cuda":
+        return []
+    return choose_graph_sizes(config.cuda_graph_bs, config.cuda_graph_max_bs, geometry.max_width)
+
+
+def _log_capacity(runner: Runner, model: ModelConfig, weights: Weights) -> None:
+    capacity = runner.capacity
+    log.info(
+        "Weights: %.1f GiB of %s. KV pool: %.1f GiB, %d tokens. Up to %d requests of %d tokens.",
+        weights.num_bytes / GIB, str(model.dtype).removeprefix("torch."), runner.cache.nbytes / GIB,
+        capacity.num_pages * capacity.page_size, capacity.num_rows, capacity.max_length,
+    )  # fmt: skip

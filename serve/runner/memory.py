@@ -1,0 +1,136 @@
+"""Divides a device's memory between the KV pool and the work of the largest step."""
+
+import logging
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from model.config import ModelConfig
+from model.errors import ModelError
+from model.sharding import Shard
+from ops.attention.interface import Geometry
+from ops.attention.work import max_parts
+from serve.config import Config
+from serve.plan import Capacity
+from serve.runner.graphs import DEFAULT_SIZES
+
+GIB = 2**30
+LARGE_GPU_BYTES = 60 * GIB
+GPU_SLACK_BYTES = 2 * GIB  # for libraries' workspaces, graphs and fragmentation
+CPU_POOL_BYTES = 4 * GIB  # by default, for all ranks together
+
+log = logging.getLogger(__name__)
+
+
+class Defaults(NamedTuple):
+    num_rows: int
+    max_chunk: int
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available
+
+
+def choose_capacity(
+    config: Config,
+    model: ModelConfig,
+    geometry: Geometry,
+    shard: Shard,
+    device: torch.device,
+    weight_bytes: int,
+    device_bytes: int,
+) -> Capacity:
+    """The same on every rank: what the fullest can hold. `device_bytes` were free at first."""
+
+    def least(count: float) -> int:
+        return int(shard.all_reduce(torch.tensor(int(count), device=device), dist.ReduceOp.MIN))
+
+    defaults = _choose_defaults(device, least(device_bytes))
+    chunk = config.chunked_prefill_size or defaults.max_chunk
+    wanted = Capacity(
+        num_rows=config.max_running_requests or defaults.num_rows,
+        num_pages=0,
+        page_size=config.page_size,
+        max_length=model.max_length,
+        max_chunk=model.max_length if chunk < 0 else chunk,
+        max_width=geometry.max_width,
+    )
+    if device.type != "cuda":
+        device_bytes //= shard.size
+    working_bytes = _estimate_working_bytes(wanted, model, geometry, shard, device)
+    pool_bytes = _choose_pool_bytes(
+        config, device, shard, device_bytes, weight_bytes, working_bytes
+    )
+    kv_size = 2 * model.num_layers * geometry.num_kv_heads * geometry.head_dim
+    num_slots = least(pool_bytes // (kv_size * model.dtype.itemsize + 4))
+    if config.max_total_tokens and config.max_total_tokens > num_slots > 0:
+        log.warning("--max-total-tokens is more than fits; the KV pool has %d tokens", num_slots)
+    # Slots are numbered in int32.
+    num_pages = min(num_slots, config.max_total_tokens or num_slots, 2**30) // config.page_size
+    if config.max_total_tokens and config.max_total_tokens < config.page_size:
+        raise ModelError(f"--max-total-tokens must be at least --page-size, {config.page_size}")
+    if num_pages < 1:
+        raise ModelError(
+            f"the model does not fit: of {device_bytes / GIB:.1f} GiB free, a rank's weights take "
+            f"{weight_bytes / GIB:.1f} and its steps {working_bytes / GIB:.1f}, which leaves no KV "
+            "pool; use more GPUs, raise --mem-fraction-static if it is set, or lower "
+            "--max-running-requests and --chunked-prefill-size"
+        )
+    num_slots = num_pages * config.page_size
+    return replace(
+        wanted,
+        num_rows=min(wanted.num_rows, num_pages),
+        num_pages=num_pages,
+        max_length=min(wanted.max_length, num_slots),
+        max_chunk=min(wanted.max_chunk, num_slots),
+    )
+
+
+def _choose_defaults(device: torch.device, device_bytes: int) -> Defaults:
+    if device.type != "cuda":
+        return Defaults(num_rows=128, max_chunk=512)
+    return Defaults(2048, 8192) if device_bytes >= LARGE_GPU_BYTES else Defaults(256, 4096)
+
+
+def _choose_pool_bytes(
+    config: Config,
+    device: torch.device,
+    shard: Shard,
+    device_bytes: int,
+    weight_bytes: int,
+    working_bytes: int,
+) -> float:
+    most = device_bytes - weight_bytes - working_bytes
+    if config.mem_fraction_static:
+        asked = config.mem_fraction_static * device_bytes - weight_bytes
+        if asked > most > 0:
+            log.warning(
+                "--mem-fraction-static leaves too little for the largest step; using %.2f",
+                1 - working_bytes / device_bytes,
+            )
+        return min(asked, most)
+    if device.type == "cuda" or config.max_total_tokens:
+        return most
+    return min(most / 2, CPU_POOL_BYTES / shard.size)
+
+
+def _estimate_working_bytes(
+    capacity: Capacity, model: ModelConfig, geometry: Geometry, shard: Shard, device: torch.device
+) -> int:
+    """An upper bound on all but the weights and the pool. Start-up runs the largest step too."""
+    query_size = geometry.num_heads * geometry.head_dim
+    token_size = 3 * model.mlp_size // shard.size + 4 * model.hidden_size + 5 * query_size
+    num_tokens = capacity.max_step_tokens
+    if device.type == "cuda":  # graphs have memory of their own
+        num_tokens += min(num_tokens, DEFAULT_SIZES[-1])
+    activations = num_tokens * token_size + max_parts(num_tokens) * query_size
+    # The logits, a copy for logprobs, and what several ranks gather.
+    logits = (2 if shard.size == 1 else 4) * capacity.max_nodes * model.vocab_size
+    page_table = capacity.num_rows * capacity.max_length // capacity.page_size
+    slack = GPU_SLACK_BYTES if device.type == "cuda" else 0
+    return activations * model.dtype.itemsize + 4 * (logits + page_table) + slack

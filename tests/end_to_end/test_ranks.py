@@ -1,0 +1,58 @@
+"""Tensor parallelism on small random models, through torchrun and HTTP."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.end_to_end.server import Server
+from tests.models import WIDE, reference_logprobs, save_model
+from tests.offline import random_prompts
+
+
+def complete(server, prompt):
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 1.5, "ignore_eos": True}
+    body |= {"logprobs": 0, "return_token_ids": True}
+    with server.request("/v1/completions", body) as response:
+        (choice,) = json.load(response)["choices"]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+def worst_error(server, reference, prompts):
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        replies = list(clients.map(lambda prompt: complete(server, prompt), prompts))
+    errors = [
+        reference_logprobs(reference, prompt, tokens)[range(12), tokens] - torch.tensor(logprobs)
+        for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True)
+    ]
+    return torch.cat(errors).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("family", "num_heads", "num_kv_heads", "num_ranks"),
+    [
+        ("llama-biases", 6, 2, 3),
+        pytest.param("qwen3", 6, 3, 2, marks=pytest.mark.slow),
+        pytest.param("qwen3", 9, 3, 8, marks=pytest.mark.slow),
+        pytest.param("qwen2", 28, 4, 8, marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_with_uneven_shares(tmp_path, family, num_heads, num_kv_heads, num_ranks):
+    heads = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads}
+    reference = save_model(tmp_path, family, hidden_size=8 * num_heads, vocab_size=331, **heads)
+    flags = "--model", tmp_path, "--device=cpu", "--dtype=float32", "--chunked-prefill-size=30"
+    with Server(*flags, num_ranks=num_ranks) as server:
+        assert worst_error(server, reference, random_prompts([1, 20, 100], 331)) < 2e-4
+
+
+@pytest.mark.gpu
+def test_two_ranks_over_nccl_with_graphs(tmp_path):
+    reference = save_model(tmp_path, "qwen2", "cuda", torch.bfloat16, **WIDE)
+    flags = "--model", tmp_path, "--max-total-tokens=32768", "--max-running-requests=64"
+    graphs = "--cuda-graph-bs", 1, 4, 32, 256
+    with Server(*flags, *graphs, num_ranks=2, module="tests.end_to_end.one_card") as server:
+        # The long prompt overflows a plan's first broadcast; between the rounds the ranks sleep.
+        for lengths in ([7], [1, 20, 100, 5000, 33, 250]):
+            assert worst_error(server, reference, random_prompts(lengths, 16384)) < 0.5
+        assert "nccl" in server.log.lower()

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from model.config import load_model_config
+from model.errors import ModelError
+from tests.models import save_model
+from tests.offline import Offline, greedy, random_prompts
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save_model(tmp_path, "qwen2")
+    return tmp_path
+
+
+def shard_with(folder, name):
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    return folder / index["weight_map"][name]
+
+
+def test_a_missing_tensor_is_named(folder):
+    path = shard_with(folder, "model.layers.1.self_attn.k_proj.bias")
+    tensors = load_file(path)
+    del tensors["model.layers.1.self_attn.k_proj.bias"]
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+    with pytest.raises(ModelError, match=r"layers\.1\.self_attn\.k_proj\.bias is missing"):
+        Offline(folder)
+
+
+@pytest.mark.parametrize("damage", ["cut", "delete"])
+def test_a_damaged_shard_is_named(folder, damage):
+    path = shard_with(folder, "lm_head.weight")
+    path.write_bytes(path.read_bytes()[:-100]) if damage == "cut" else path.unlink()
+    with pytest.raises(ModelError, match=f"{path.name}.*download it again"):
+        Offline(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_model_override_args": {"architectures": ["T5Model"]}}, "T5Model is not supported"),
+        (
+            {"json_model_override_args": {"intermediate_size": 128}},
+            "gate_proj.weight has the shape",
+        ),
+        ({"json_model_override_args": {"hidden_act": "gelu"}}, "'gelu' is not supported"),
+        ({"json_model_override_args": {"quantization_config": {"bits": 4}}}, "quantized"),
+        ({"context_length": 513}, "--context-length 513 is above the model's 512"),
+        ({"max_total_tokens": 3}, "--max-total-tokens must be at least --page-size"),
+        ({"mem_fraction_static": 1e-9}, "does not fit"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_with_its_cause(folder, options, message):
+    with pytest.raises(ModelError, match=message):
+        Offline(folder, **options)
+
+
+def test_a_folder_without_a_config_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"cannot read .*config\.json"):
+        load_model_config(tmp_path)
+
+
+def test_a_yarn_override_extends_the_context_and_keeps_theta(tmp_path):
+    save_model(tmp_path, "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 777.0})
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    config = load_model_config(tmp_path, overrides={"rope_scaling": yarn})
+    assert config.max_length == 2048
+    assert config.source.rope_parameters["rope_theta"] == 777.0
+
+
+@pytest.mark.parametrize(
+    ("saved", "served"), [(torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)]
+)
+def test_the_automatic_dtype_has_sixteen_bits(tmp_path, saved, served):
+    save_model(tmp_path, "llama", dtype=saved)
+    assert load_model_config(tmp_path).dtype == served
+
+
+def test_dummy_weights_need_no_files_and_vary(folder):
+    for path in folder.glob("model*"):
+        path.unlink()
+    with pytest.raises(ModelError, match=r"neither model\.safetensors"):
+        Offline(folder)
+    replies = Offline(folder, load_format="dummy").generate(random_prompts([4, 5, 6]), greedy(4))
+    assert len({tuple(reply.tokens) for reply in replies}) == 3

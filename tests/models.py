@@ -1,0 +1,95 @@
+"""Small random checkpoints, saved by Transformers, and its verdict on an engine's output."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
+# Qwen2.5-7B's layers.
+WIDE = {
+    "vocab_size": 16384,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 8192,
+}
+
+
+def scaled(**rope):
+    return {"rope_parameters": {"rope_theta": 500.0, "factor": 4.0, **rope}}
+
+
+FAMILIES = {
+    "llama": ("Llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+    "llama-linear": ("Llama", scaled(rope_type="linear")),
+    "llama-dynamic": ("Llama", scaled(rope_type="dynamic")),
+    "llama-yarn": ("Llama", scaled(rope_type="yarn", original_max_position_embeddings=128)),
+    "llama3": (
+        "Llama",
+        scaled(
+            rope_type="llama3",
+            original_max_position_embeddings=64,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+        ),
+    ),
+    "mistral": ("Mistral", {"sliding_window": 24}),
+    "qwen2": ("Qwen2", {}),
+    "qwen2-windows": (
+        "Qwen2",
+        {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    ),
+    "qwen3": ("Qwen3", {"head_dim": 32}),
+}
+
+
+def save_model(folder, family, device="cpu", dtype=torch.float32, **fields):
+    """Save a model in several shards, and return it in float32.
+
+    No weight keeps a neutral value, and attention is sharp enough for positions to matter.
+    """
+    name, own_fields = FAMILIES[family]
+    config = getattr(transformers, f"{name}Config")(**SMALL | own_fields | fields)
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = getattr(transformers, f"{name}ForCausalLM")(config).eval().requires_grad_(False)
+    for weight_name, weight in model.named_parameters():
+        if weight.dim() == 2:
+            weight.normal_(std=1.5 * weight.shape[1] ** -0.5)
+        else:
+            weight.normal_(mean=float(weight_name.endswith("norm.weight")), std=0.2)
+        weight.data = weight.to(dtype)
+    model.save_pretrained(folder, max_shard_size=model.get_memory_footprint() // 3)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return model.float()
+
+
+def reference_logprobs(model, prompt, output):
+    """[len(output), vocab_size]: the distribution from which each output token came."""
+    tokens = torch.tensor([[*prompt, *output[:-1]]], device=model.device)
+    with torch.inference_mode():
+        return model(tokens, logits_to_keep=len(output)).logits[0].log_softmax(dim=1).cpu()
+
+
+def worst_error(model, reply):
+    """Over the logprobs of a reply's tokens and of their top alternatives."""
+    expected = reference_logprobs(model, reply.prompt, reply.tokens)
+    errors = [
+        logprob - row[token].item()
+        for row, chosen, logprobs in zip(expected, reply.tokens, reply.logprobs, strict=True)
+        for token, logprob in [(chosen, logprobs.chosen), *logprobs.top]
+    ]
+    return torch.tensor(errors).abs().max().item()

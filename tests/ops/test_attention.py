@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ops.attention.interface import Geometry, Spans
+from ops.attention.plain import PlainAttention
+from ops.attention.work import HEADER_SIZE, ITEM_SIZE, Tiling, items_offset, max_parts, plan_work
+from tests.ops.scene import Row, Scene
+
+STEPS = {
+    "one stream": [Row(700)],
+    "mixed": [Row(0), Row(300, slack=2), Row(64), Row(200, 70, True), Row(0, 2, True)],
+    "trees": [Row(126, 4, slack=3), Row(3, 2), Row(190, 4), Row(0, 30, True)],
+    "nested prefixes": [
+        Row(420),
+        Row(400, 2, shared=384),
+        Row(140, shared=128),
+        Row(300, 4, shared=136),
+        Row(290, shared=288),
+        Row(20, shared=4),
+        Row(210),
+        Row(200, shared=200),
+    ],
+}
+
+
+def attend(kind, scene, geometry, queries, cache):
+    attention = kind(geometry, scene.tables.pages)
+    work = scene.ints(attention.plan(scene.spans, scene.num_tokens))
+    assert len(work) <= attention.work_size(scene.num_tokens)
+    return attention.bind(work, scene.places)(queries, cache, max(geometry.windows))
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "page_size", "window", "is_half"),
+    [(14, 2, 128, 4, 0, True), (2, 1, 24, 1, 0, False), (4, 1, 64, 4, 100, True)],
+)
+def test_the_kernel_matches_plain_attention(
+    randn, half, monkeypatch, step, num_heads, num_kv_heads, head_dim, page_size, window, is_half
+):
+    from ops.attention import tiled
+
+    monkeypatch.setattr(tiled, "MIN_SAVED_BYTES", 1)
+    dtype = half if is_half else torch.float32
+    scene = Scene(STEPS[step], randn().device, page_size, max_width=4, padding=step != "one stream")
+    geometry = Geometry(num_heads, num_kv_heads, head_dim, dtype, {window}, page_size, 4)
+    queries = 2 * randn(scene.num_tokens, num_heads, head_dim, dtype=dtype)
+    cache = scene.cache(num_kv_heads, head_dim, dtype)
+
+    actual = attend(tiled.TiledAttention, scene, geometry, queries, cache)
+
+    expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
+    torch.testing.assert_close(actual.float(), expected, atol=0.03 if is_half else 1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_flashinfer_takes_long_chunks(randn, half, kernel_device):
+    from ops.attention.flash import load_flashinfer
+    from ops.attention.tiled import TiledAttention
+
+    rows = [Row(900), Row(333, 1501, True), Row(0, 7, True), Row(0, 1030, True), Row(5, 9, True)]
+    scene = Scene(rows, kernel_device, page_size=16)
+    geometry = Geometry(28, 4, 128, half, frozenset({0}), 16, 1)
+    queries, cache = randn(scene.num_tokens, 28, 128, dtype=half), scene.cache(4, 128, half)
+    others, wrap = load_flashinfer(geometry, kernel_device).take(scene.spans, scene.tables.pages)
+    tiled = TiledAttention(geometry, scene.tables.pages)
+    work = scene.ints(tiled.plan(others, scene.num_tokens))
+
+    actual = wrap(tiled.bind(work, scene.places))(queries, cache, 0)
+
+    assert others.row.tolist() == [0, 4]
+    expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
+    torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
+
+
+def read_items(work, num_tokens):
+    items = work[items_offset(num_tokens) :].reshape(-1, ITEM_SIZE).tolist()
+    return items[: work[0]], items[work[0] :]
+
+
+def make_spans(rows):
+    widths, lengths, shared = np.array(rows, np.int32).T
+    shared = np.minimum(shared, np.minimum(lengths, np.append(0, lengths[:-1]))).astype(np.int32)
+    return Spans(np.arange(len(rows)), widths.cumsum() - widths, widths, lengths, shared)
+
+
+row_strategy = st.tuples(
+    st.sampled_from([1, 1, 1, 2, 5, 60]), st.integers(0, 3000), st.sampled_from([0, 128, 512, 2000])
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(row_strategy, min_size=1, max_size=30), st.integers(1, 200))
+def test_items_cover_each_key_of_each_token_once(rows, num_lanes):
+    spans = make_spans(rows)
+    num_tokens = int(spans.width.sum()) + 1
+    tilings = Tiling(2, num_lanes, 64), Tiling(18, num_lanes, 64)
+    work = plan_work(spans, num_tokens, *tilings, np.zeros_like(spans.length), 1)
+
+    first_parts = work[HEADER_SIZE:]
+    narrow, wide = read_items(work, num_tokens)
+    assert max(first_parts[num_tokens], len(narrow + wide)) <= max_parts(num_tokens)
+    assert all(item[1] <= 2 for item in narrow) and all(item[1] <= 18 for item in wide)
+    for row, start, width, length, _ in zip(*spans, strict=True):
+        for token in range(start, start + width):
+            own = sorted(item[2:] for item in narrow + wide if 0 <= token - item[0] < item[1])
+            own.sort(key=lambda item: item[3])
+            assert [part for *_, part in own] == [*range(np.diff(first_parts)[token])]
+            reached = 0
+            for source, first, end, _ in own:
+                assert first == reached < end
+                assert source == row or spans.shared[source + 1 : row + 1].min() >= end
+                reached = end
+            assert reached > length + token - start
+
+
+def test_a_prefix_is_read_once_only_where_that_pays():
+    def keys_read(min_saving):
+        spans = make_spans([(1, 4100, 4096)] * 16)
+        tilings = Tiling(2, 8, 64), Tiling(18, 8, 64)
+        work = plan_work(spans, 16, *tilings, np.zeros(16, np.int32), min_saving)
+        return sum(item[4] - item[3] for items in read_items(work, 16) for item in items)
+
+    assert keys_read(min_saving=15 * 4096) == 4096 + 16 * 5
+    assert keys_read(min_saving=15 * 4096 + 1) == 16 * 4101

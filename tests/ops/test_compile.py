@@ -1,0 +1,22 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.mark.parametrize(("arch", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
+def test_every_kernel_compiles_and_fits_shared_memory(arch, shared_kib):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.ops.compile_kernels", str(arch)]
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+
+    source = "".join(path.read_text() for path in (ROOT / "ops/kernels").glob("*.py"))
+    assert {name for name, _ in kernels} == set(re.findall(r"launch\(\s*(_\w+)", source))
+    assert [kernel for kernel in kernels if kernel[1] > shared_kib * 1024] == []

@@ -1,0 +1,146 @@
+"""Print where a step's time goes: python -m tools.profile --step 32,1024,224 [server flags]
+
+Under torchrun it profiles rank 0 of a tensor-parallel model.
+"""
+
+import argparse
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import profile, record_function
+
+from launch.device import choose_device
+from launch.groups import join_groups
+from launch.store import connect_store
+from launch.world import read_world
+from model.config import load_model_config
+from model.sharding import Shard
+from serve.config import parse_config
+from serve.download import find_folders
+from serve.plan import StepPlan, StepResult
+from serve.runner.build import build_runner
+from serve.runner.runner import Runner
+from serve.runner.warmup import trial_plan
+
+NUM_STEPS = 10
+NUM_LINES = 14
+
+
+class Shape(NamedTuple):
+    num_streams: int
+    context: int
+    chunk: int = 0
+
+
+def run_steps(runner: Runner, plan: StepPlan) -> tuple[float, float]:
+    """Milliseconds for each step, in all and in the host's launch, with two in flight."""
+    in_flight: deque[Callable[[], StepResult]] = deque()
+    start, launch_s = time.perf_counter(), 0.0
+    for _ in range(NUM_STEPS):
+        launch_s -= time.perf_counter()
+        with record_function("launch"):
+            in_flight.append(runner.launch(plan))
+        launch_s += time.perf_counter()
+        if len(in_flight) == 2:
+            in_flight.popleft()()
+    in_flight.popleft()()
+    return 1000 * (time.perf_counter() - start) / NUM_STEPS, 1000 * launch_s / NUM_STEPS
+
+
+def attribute(events: list[Any]) -> tuple[Counter[str], Counter[str]]:
+    """Microseconds and calls by name. Kernels overlap, so each gets the time by which it outlasts
+    those before it. Products of one name are told apart by what follows them."""
+    events = sorted(events, key=lambda event: event.time_range.end)
+    micros: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    clock = events[0].time_range.start
+    for event, following in zip(events, [*events[1:], events[0]], strict=True):
+        name = event.name[:48]
+        if name == "_product":
+            name += f", then {following.name[:24]}"
+        start = max(clock, event.time_range.start)
+        micros["(idle)"] += start - clock
+        micros[name] += event.time_range.end - start
+        calls[name] += 1
+        clock = event.time_range.end
+    return micros, calls
+
+
+def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
+    widths = [1] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
+    plan = trial_plan(runner.capacity, vocab_size, widths, shape.context)
+    runner.launch(plan)()
+    plan.pages = plan.pages[:1]  # its admissions stay, and set the lengths back in every step
+    step_ms, launch_ms = run_steps(runner, plan)
+    with profile() as trace:
+        run_steps(runner, plan)
+
+    events = list(trace.events())
+    launches = [event for event in events if event.name == "launch" and event.cpu_children]
+    inner = [event for event in events if _is_within(event, launches)]
+    if runner.device.type == "cuda":
+        work = [e for e in events if e.device_type == DeviceType.CUDA and not e.is_user_annotation]
+        collectives = [event for event in work if event.name.startswith("nccl")]
+    else:
+        work = [child for event in launches for child in event.cpu_children]
+        collectives = [event for event in inner if event.name.startswith("c10d::")]
+    micros, calls = attribute(work)
+    waits = [event for event in inner if "Synchronize" in event.name]
+    lines = [
+        f"{shape.num_streams} streams and a chunk of {shape.chunk}, after {shape.context} tokens: "
+        f"{step_ms:.3f} ms a step, {launch_ms:.3f} ms to launch it, "
+        f"{len(waits) / NUM_STEPS:g} host waits, {len(collectives) / NUM_STEPS:g} collectives",
+        f"{'µs':>10} {'calls':>6}",
+    ]
+    for name, total in micros.most_common(NUM_LINES):
+        lines.append(f"{total / NUM_STEPS:10.1f} {calls[name] / NUM_STEPS:6g}  {name}")
+    return "\n".join(lines)
+
+
+def _is_within(event: Any, launches: list[Any]) -> bool:
+    start = event.time_range.start
+    is_during = any(other.time_range.start <= start < other.time_range.end for other in launches)
+    return is_during and event.device_type == DeviceType.CPU
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--step",
+        action="append",
+        required=True,
+        type=lambda text: Shape(*map(int, text.split(","))),
+        metavar="STREAMS,CONTEXT[,CHUNK]",
+        help="a step to profile; may be repeated",
+    )
+    arguments, server_flags = parser.parse_known_args()
+    config, world = parse_config(server_flags), read_world()
+    device = choose_device(config.device, world, config.base_gpu_id)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    groups = join_groups(world, device, connect_store(world, config.dist_timeout))
+    folder = find_folders(config, may_download=True).model
+    model = load_model_config(
+        folder,
+        dtype=config.dtype,
+        context_length=config.context_length,
+        overrides=config.json_model_override_args,
+        trust_remote_code=config.trust_remote_code,
+    )
+    runner = build_runner(
+        config, model, folder, device, Shard(world.rank, world.size, groups.compute)
+    )
+    if device.type == "cuda":
+        runner.cache.normal_()  # a GPU is faster on zeros than on real keys
+    for shape in arguments.step:
+        text = report(runner, model.vocab_size, shape)
+        if world.rank == 0:
+            print(text, end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
