@@ -28,6 +28,13 @@ def choose_device(kind: str, world: World, base_gpu_id: int) -> torch.device:
     if torch.cuda.get_device_capability(device) < MIN_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         raise LaunchError(f"{name} is older than Ampere. Use a newer GPU, or pass --device cpu")
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise LaunchError(
+            f"{device} cannot run a kernel: {_first_line(error)}. See with nvidia-smi whether "
+            "another process holds it, and choose a free one with --base-gpu-id"
+        ) from error
     return device
 
 
@@ -50,10 +57,14 @@ def _start_cuda() -> None:
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
         raise LaunchError(
             f"torch {torch.__version__}, built for {build}, cannot use a GPU here: "
-            f"{str(error).splitlines()[0].rstrip('.')}. Install the torch build for the CUDA "
+            f"{_first_line(error)}. Install the torch build for the CUDA "
             "version that nvidia-smi shows (https://pytorch.org/get-started/locally/), update "
             "the driver, or pass --device cpu"
         ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".")
 
 
 def _share_cores(world: World) -> None:

@@ -44,6 +44,7 @@ def join_groups(world: World, device: torch.device, store: dist.Store) -> Groups
         device_id=device if is_cuda else None,
     )
     compute, plans = dist.group.WORLD, dist.new_group(timeout=LONGEST_WAIT)
+    assert isinstance(plans, dist.ProcessGroup)
     for group in (compute, plans):
         dist.broadcast(torch.zeros(PROBE_BYTES // 4, device=device), src=0, group=group)
     _all_reduce(world, device, 1)

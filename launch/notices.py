@@ -10,11 +10,16 @@ from msgspec import Struct
 from launch.process import exit_now
 from launch.world import World
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 DRAIN_SIGNAL = signal.SIGUSR1  # torchrun never sends it, so no SIGKILL follows
 TORCHRUN_GRACE_S = 25.0  # torchrun kills its ranks 30 s after it signals them
 ORPHAN_GRACE_S = 5.0
 ORPHAN_LIFETIME_S = 9.0
+
+
+def stop_signals() -> set[signal.Signals]:
+    signals = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, DRAIN_SIGNAL}
+    is_under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return signals if is_under_nohup else signals | {signal.SIGHUP}
 
 
 class Notice(Struct, frozen=True):
@@ -33,7 +38,7 @@ class Notices:
         self._is_orphan = False
 
     def listen(self) -> None:
-        for number in (*STOP_SIGNALS, DRAIN_SIGNAL):
+        for number in stop_signals():
             signal.signal(number, self._note_signal)
         if self._world.torchrun_pid:
             threading.Thread(target=self._outlive_torchrun, name="orphan", daemon=True).start()

@@ -91,7 +91,8 @@ class Roster:
     def _take_in(self, now_s: float, beats: list[bytes], ending: bytes) -> None:
         self.ending = json.decode(ending, type=Ending | None)
         for rank, text in enumerate(beats):
-            if (beat := json.decode(text, type=Beat | None)) != self.beats.get(rank):
+            beat = json.decode(text, type=Beat | None)
+            if beat and beat != self.beats.get(rank):
                 self.beats[rank], self.heard_s[rank] = beat, now_s
 
 

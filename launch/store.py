@@ -10,13 +10,14 @@ from launch.errors import LaunchError
 from launch.world import World
 
 LONGEST_WAIT = timedelta(days=20)  # its milliseconds must fit in 32 bits
+CONNECT_TIMEOUT = timedelta(seconds=60)  # the store is up before any rank starts
 
 
-def connect_store(world: World, timeout_s: float) -> dist.Store:
+def connect_store(world: World) -> dist.Store:
     """A new client. One that waits is locked, so each thread that waits needs its own."""
     if world.size == 1:
         return dist.HashStore()
-    client, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_s)))
+    client, _, _ = next(dist.rendezvous("env://", timeout=CONNECT_TIMEOUT))
     client.set_timeout(LONGEST_WAIT)
     return dist.PrefixStore(f"lockstep/{world.num_restarts}", client)  # keys outlive a restart
 

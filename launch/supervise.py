@@ -11,14 +11,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from launch.notices import DRAIN_SIGNAL, STOP_SIGNALS
+from launch.notices import DRAIN_SIGNAL, stop_signals
 from launch.status import STATUS_VARIABLE, read_status
 
 
 def supervise(command: list[str], status_path: Path) -> int:
     """Run the command to its end, and return the status to exit with."""
     status_path.unlink(missing_ok=True)
-    signals = {*STOP_SIGNALS, DRAIN_SIGNAL, signal.SIGCHLD}
+    signals = stop_signals() | {signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     environment = {**os.environ, STATUS_VARIABLE: str(status_path)}
     # In a session of its own, the command does not get a terminal's signals as well.
@@ -45,7 +45,8 @@ def _stop(child: int, status_path: Path) -> None:
     status = read_status(status_path)
     if status and status.state != "failed":
         with suppress(ProcessLookupError):
-            return os.kill(status.pid, DRAIN_SIGNAL)
+            os.kill(status.pid, DRAIN_SIGNAL)
+            return
     os.kill(child, signal.SIGTERM)
 
 

@@ -67,7 +67,7 @@ class Channel:
 
     def _wake(self, keys: list[str]) -> None:
         with suppress(dist.DistError):  # the store has gone, which wakes the followers too
-            self._store.multi_set(keys, [""] * len(keys))
+            self._store.multi_set(keys, [""] * len(keys))  # type: ignore[attr-defined]
 
     def _sleep(self, key: str) -> None:
         with suppress(dist.DistError):

@@ -40,11 +40,6 @@ def find_folders(config: Config, *, may_download: bool) -> Folders:
     return Folders(find(config.model_path, config.revision, weights), tokenizer)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    paths = sorted(folder.glob("*.safetensors"))
-    return [path for path in paths if not path.name.startswith("consolidated")]
-
-
 def fingerprint(paths: list[Path]) -> dict[str, object]:
     """A digest of each file's end, which tells fine-tunes of one model apart at little cost."""
     digests: dict[str, object] = {}

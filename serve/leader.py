@@ -39,7 +39,7 @@ class Leader:
         self._url: str | None = None
         self._engine: Engine | None = None
 
-    async def run(self, build_runner: BuildRunner | None) -> None:
+    async def run(self, build_runner: BuildRunner) -> None:
         """Listen, load, then serve until a drain has ended."""
         config, world, watchdog = self._config, self._world, self._watchdog
         listener = _listen(config.host, config.port)
@@ -47,9 +47,9 @@ class Leader:
         self._url = url = _url_of(listener)
         write_status("loading", url)
 
-        place, checkpoint = await prepare(config, world, watchdog, build_runner)
+        place, checkpoint = await prepare(config, world, watchdog)
         stepper, (tokenizer, defaults) = await asyncio.gather(
-            load(config, world, place, checkpoint),
+            load(config, world, place, checkpoint, build_runner),
             asyncio.to_thread(_load_text, checkpoint.folders, config.trust_remote_code),
         )
         self._engine = engine = _build_engine(config, stepper.runner)

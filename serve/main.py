@@ -23,5 +23,6 @@ def main(build_runner: BuildRunner | None = None) -> NoReturn:
     notices.listen()
 
     from serve.rank import run_rank
+    from serve.runner import build
 
-    run_rank(config, world, notices, build_runner)
+    run_rank(config, world, notices, build_runner or build.build_runner)

@@ -21,10 +21,8 @@ from serve.loop import run_steps
 from serve.startup import BuildRunner, load, prepare
 
 
-def run_rank(
-    config: Config, world: World, notices: Notices, build_runner: BuildRunner | None
-) -> NoReturn:
-    roster = Roster(world, connect_store(world, config.dist_timeout))
+def run_rank(config: Config, world: World, notices: Notices, build_runner: BuildRunner) -> NoReturn:
+    roster = Roster(world, connect_store(world))
     watchdog = Watchdog(world, roster, notices, config.watchdog_timeout, config.dist_timeout)
     watchdog.start()
     loop = uvloop.new_event_loop()
@@ -33,7 +31,7 @@ def run_rank(
 
 
 async def _live(
-    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
+    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner
 ) -> Ending:
     """Do this rank's work until the watchdog gives the ending, which is the only way out."""
     if world.rank == 0:
@@ -52,9 +50,10 @@ async def _live(
 
 
 async def _follow(
-    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
+    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner
 ) -> None:
-    stepper = await load(config, world, *await prepare(config, world, watchdog, build_runner))
+    place, checkpoint = await prepare(config, world, watchdog)
+    stepper = await load(config, world, place, checkpoint, build_runner)
     gc.freeze()
     watchdog.pulse = lambda: Pulse(stepper.channel.num_plans)
     watchdog.phase = Phase.SERVING

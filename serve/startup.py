@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,19 +18,18 @@ from launch.roster import Phase
 from launch.store import check_same, connect_store, wait_for_key
 from launch.watchdog import Watchdog
 from launch.world import World
+from model.checkpoint import list_files
+from model.config import ModelConfig, load_model_config
 from model.sharding import Shard
 from serve.channel import Channel
 from serve.config import Config, flag_of
-from serve.download import Folders, find_folders, fingerprint, weight_files
+from serve.download import Folders, find_folders, fingerprint
 from serve.loop import StepRunner
 from serve.worker import Worker
 
-if TYPE_CHECKING:
-    from model.config import ModelConfig
-
 logger = logging.getLogger(__name__)
 
-BuildRunner = Callable[[Config, "ModelConfig", Path, torch.device, Shard], StepRunner]
+BuildRunner = Callable[[Config, ModelConfig, Path, torch.device, Shard], StepRunner]
 
 GPU_OPTIONS = ("base_gpu_id", "cuda_graph_bs", "cuda_graph_max_bs")
 NODE_OPTIONS = (  # these may differ between nodes
@@ -50,8 +49,7 @@ class Place(NamedTuple):
 
 class Checkpoint(NamedTuple):
     folders: Folders
-    config: "ModelConfig"
-    build_runner: BuildRunner
+    config: ModelConfig
 
 
 class Stepper(NamedTuple):
@@ -63,9 +61,7 @@ class Stepper(NamedTuple):
     depth: int
 
 
-async def prepare(
-    config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner | None
-) -> tuple[Place, Checkpoint]:
+async def prepare(config: Config, world: World, watchdog: Watchdog) -> tuple[Place, Checkpoint]:
     """Start the device and the groups while the checkpoint downloads."""
     if config.tp_size not in (None, world.size):
         raise LaunchError(
@@ -74,20 +70,22 @@ async def prepare(
         )
     return await asyncio.gather(
         _join(config, world, watchdog),
-        asyncio.to_thread(_open_checkpoint, config, world, build_runner),
+        asyncio.to_thread(_open_checkpoint, config, world),
     )
 
 
-async def load(config: Config, world: World, place: Place, checkpoint: Checkpoint) -> Stepper:
+async def load(
+    config: Config, world: World, place: Place, checkpoint: Checkpoint, build_runner: BuildRunner
+) -> Stepper:
     """Build the runner, and wait until every rank has."""
     device, worker, groups = place
     folder, shard = checkpoint.folders.model, Shard(world.rank, world.size, groups.compute)
     if groups.lacks_peer_access:
-        _suggest_replicas(folder, device)
+        _suggest_replicas(_weight_files(config, folder), device)
     runner = await worker.run(
-        partial(checkpoint.build_runner, config, checkpoint.config, folder, device, shard)
+        partial(build_runner, config, checkpoint.config, folder, device, shard)
     )
-    store = await asyncio.to_thread(connect_store, world, config.dist_timeout)
+    store = await asyncio.to_thread(connect_store, world)
     await asyncio.to_thread(_wait_for_all_ranks, store, world)
     depth = 1 if config.disable_overlap_schedule else 2
     return Stepper(Channel(groups.plans, store, device, worker), runner, worker, depth)
@@ -100,7 +98,7 @@ async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
         torch.cuda.set_device(device)  # quick launches are made from the loop's own thread
     elif unused := [name for name in GPU_OPTIONS if getattr(config, name)]:
         logger.info("Without a GPU these have no effect: %s", ", ".join(map(flag_of, unused)))
-    store = await asyncio.to_thread(connect_store, world, config.dist_timeout)
+    store = await asyncio.to_thread(connect_store, world)
     shared = [option.name for option in fields(Config) if option.name not in NODE_OPTIONS]
     flags = {flag_of(name): getattr(config, name) for name in shared} | {"--device": device.type}
     worker = Worker(device)
@@ -110,16 +108,8 @@ async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
     return Place(device, worker, groups)
 
 
-def _open_checkpoint(config: Config, world: World, build_runner: BuildRunner | None) -> Checkpoint:
-    # These take seconds to import, in which /health already answers and the GPU starts.
-    from model.config import load_model_config
-
-    if build_runner is None:
-        from serve.runner import build
-
-        build_runner = build.build_runner
-
-    store = connect_store(world, config.dist_timeout)
+def _open_checkpoint(config: Config, world: World) -> Checkpoint:
+    store = connect_store(world)
     downloaded = f"downloaded/{world.local_ranks[0]}"
     if world.local_rank > 0:
         wait_for_key(store, downloaded)
@@ -132,17 +122,16 @@ def _open_checkpoint(config: Config, world: World, build_runner: BuildRunner | N
         overrides=config.json_model_override_args,
         trust_remote_code=config.trust_remote_code,
     )
-    if world.size > model_config.num_heads:
-        raise LaunchError(
-            f"{world.size} ranks cannot share {model_config.num_heads} attention heads. "
-            f"Start at most {model_config.num_heads}"
-        )
     if world.size > world.local_size:
-        weights = [] if config.load_format == "dummy" else weight_files(folders.model)
-        check_same(
-            store, world.rank, "model", fingerprint([folders.model / "config.json", *weights])
-        )
-    return Checkpoint(folders, model_config, build_runner)
+        paths = [folders.model / "config.json", *_weight_files(config, folders.model)]
+        check_same(store, world.rank, "model", fingerprint(paths))
+    return Checkpoint(folders, model_config)
+
+
+def _weight_files(config: Config, folder: Path) -> list[Path]:
+    """Those that exist: the loader reports any that do not."""
+    paths = [] if config.load_format == "dummy" else list_files(folder)
+    return [path for path in paths if path.exists()]
 
 
 def _wait_for_all_ranks(store: dist.Store, world: World) -> None:
@@ -151,8 +140,8 @@ def _wait_for_all_ranks(store: dist.Store, world: World) -> None:
     wait_for_key(store, "loaded")
 
 
-def _suggest_replicas(folder: Path, device: torch.device) -> None:
-    num_bytes = sum(path.stat().st_size for path in weight_files(folder))
+def _suggest_replicas(weights: list[Path], device: torch.device) -> None:
+    num_bytes = sum(path.stat().st_size for path in weights)
     if 0 < num_bytes < ONE_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory:
         logger.info(
             "These GPUs have no peer access and the model fits on one. One server per GPU "

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 from serve.main import main
+from serve.plan import StepResult
+from tools.null_runner import NullRunner
 
 STEP_S = 0.02
 
@@ -25,11 +27,8 @@ def misbehave():
 
 
 def build_runner(config, model_config, folder, device, shard):
-    import torch
+    import torch  # after `main` has prepared the process, as in the server
     import torch.distributed as dist
-
-    from serve.plan import StepResult
-    from tools.null_runner import NullRunner
 
     def all_reduce():
         if shard.group:

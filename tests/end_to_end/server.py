@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -107,6 +108,17 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    @property
+    def causes(self):
+        """The errors that the ranks logged, without the headings of their stacks."""
+        return [line for line in re.findall(r"\] ERROR (.*)", self.log) if "stacks" not in line]
+
+    @property
+    def num_tracebacks(self):
+        """Those of the ranks. torchrun prints its own, which never pass through our packages."""
+        tracebacks = re.findall(r"Traceback .*\n(?:  .*\n)+", self.log)
+        return sum(bool(re.search(r"/(serve|launch)/\w+\.py", text)) for text in tracebacks)
 
     @property
     def status(self):

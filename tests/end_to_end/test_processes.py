@@ -93,17 +93,6 @@ def send_in_background(server):
     return ThreadPoolExecutor(1).submit(server.request, "/v1/completions", completion(60))
 
 
-def causes(*servers):
-    """The errors that the ranks logged, without the headings of their stacks."""
-    lines = [line for server in servers for line in re.findall(r"\] ERROR (.*)", server.log)]
-    return [line for line in lines if "stacks" not in line]
-
-
-def count_tracebacks(server):
-    """Those of the ranks. torchrun prints its own, which start in its main module."""
-    return len(re.findall(r'most recent call last\):\n  File ".*/(serve|launch)/', server.log))
-
-
 def send_burst(process):
     for number in ([signal.SIGTERM, signal.SIGINT, signal.SIGQUIT] * 4)[:10]:
         with suppress(psutil.NoSuchProcess):
@@ -139,10 +128,10 @@ def test_a_failure_ends_the_job_with_one_cause(launch, command, tmp_path, fault,
         server.rank(fault[-1]).kill()
 
     assert server.wait_for_exit(10) != 0
-    (cause,) = causes(server)
+    (cause,) = server.causes
     expected = r"rank \d failed: RuntimeError" if fault == "raise" else f"rank {fault[-1]} died"
     assert re.match(expected, cause)
-    assert count_tracebacks(server) == (fault == "raise")
+    assert server.num_tracebacks == (fault == "raise")
     assert server.status != "stopped"
     if stream:
         assert stream.result() == ("closed" if fault == "kill 0" else "error")
@@ -157,7 +146,7 @@ def test_an_error_is_reported_while_the_other_rank_waits_in_a_collective(launch,
     stream = open_stream(server, 60)
     command("raise", rank)
     assert server.wait_for_exit(10) != 0
-    assert causes(server) == [f"rank {rank} failed: RuntimeError"]
+    assert server.causes == [f"rank {rank} failed: RuntimeError"]
     assert stream.result() == "error"
 
 
@@ -169,7 +158,7 @@ def test_a_burst_of_signals_is_one_shutdown(launch):
     server.wait_for_exit(10)
     assert stream.result() == "whole"
     assert server.log.count("Draining") == 1
-    assert (server.status, causes(server), count_tracebacks(server)) == ("stopped", [], 0)
+    assert (server.status, server.causes, server.num_tracebacks) == ("stopped", [], 0)
 
 
 def test_a_burst_of_signals_to_pid_1_is_one_shutdown(launch):
@@ -194,7 +183,8 @@ def test_no_rank_outlives_torchrun(launch, moment):
     assert server.wait_for_exit(10) != 0
     if stream:
         assert stream.result() == "error"
-        assert re.fullmatch(r"rank \d lost its torchrun", *causes(server))
+        (cause,) = server.causes
+        assert re.fullmatch(r"rank \d lost its torchrun", cause)
         assert server.status == "failed"
 
 
@@ -206,7 +196,7 @@ def test_sigterm_drains(launch):
     assert server.request("/v1/completions", completion()).status == 503
     server.wait_for_exit(10)
     assert (short.result(), long.result()) == ("whole", "error")
-    assert (server.status, causes(server)) == ("stopped", [])
+    assert (server.status, server.causes) == ("stopped", [])
 
 
 @slow
@@ -236,7 +226,7 @@ def test_a_signal_stops_a_load_that_no_timeout_does(launch, command, tmp_path):
     assert server.request("/v1/completions", completion()).status == 503
     server.process.terminate()
     server.wait_for_exit(5)
-    assert (server.status, causes(server)) == ("stopped", [])
+    assert (server.status, server.causes) == ("stopped", [])
 
 
 def test_a_frozen_follower_is_named_and_killed(launch):
@@ -245,7 +235,8 @@ def test_a_frozen_follower_is_named_and_killed(launch):
     reply = send_in_background(server)
     assert server.wait_for_state("stalled", 4)[0] == 503
     assert server.wait_for_exit(10) != 0
-    assert re.search(r"rank 1 has been silent for \d+ s, since step \d+", *causes(server))
+    (cause,) = server.causes
+    assert re.search(r"rank 1 has been silent for \d+ s, since step \d+", cause)
     assert "in _sleep" in server.log.partition("Killing rank 1")[2]
     assert reply.result().status == 500
 
@@ -255,7 +246,8 @@ def test_a_frozen_rank_0_is_named_and_killed(launch):
     server = launch("--watchdog-timeout", 4)
     server.rank(0).suspend()
     assert server.wait_for_exit(14) != 0
-    assert re.search("rank 0 has been silent", *causes(server))
+    (cause,) = server.causes
+    assert "rank 0 has been silent" in cause
 
 
 @pytest.mark.parametrize(("fault", "ranks"), [("spin", [0]), pytest.param("hang", [1], marks=slow)])
@@ -265,7 +257,8 @@ def test_steps_without_progress_are_a_stall(launch, command, fault, ranks):
     reply = send_in_background(server)
     assert server.wait_for_state("stalled", 4)[0] == 503
     assert server.wait_for_exit(10) != 0
-    assert re.match(r"no request advanced .* step \d+", *causes(server))
+    (cause,) = server.causes
+    assert re.match(r"no request advanced .* step \d+", cause)
     assert "The stacks of rank 1" in server.log
     assert reply.result().status == 500
 
@@ -297,7 +290,7 @@ def test_a_restart_forgets_the_failure_before_it(launch):
     server.rank(1).kill()
     wait_until(lambda: server.log.count("Ready at") == 2, 120)
     assert open_stream(server, 0.1).result() == "whole"
-    assert len(causes(server)) == 1
+    assert len(server.causes) == 1
 
 
 def test_two_nodes_serve_until_one_dies(launch_nodes):
@@ -308,7 +301,8 @@ def test_two_nodes_serve_until_one_dies(launch_nodes):
     second.rank(1).kill()
     assert first.wait_for_exit(10) != 0
     assert second.wait_for_exit(1) != 0
-    assert re.search("rank 1 has been silent", *causes(first, second))
+    (cause,) = first.causes + second.causes
+    assert "rank 1 has been silent" in cause
     assert stream.result() == "error"
 
 
@@ -318,7 +312,7 @@ def test_a_node_does_not_outlive_rank_0(launch_nodes):
     first.wait_for_state("ready")
     first.rank(0).kill()
     assert second.wait_for_exit(10) != 0
-    assert len(causes(second)) == 1
+    assert len(second.causes) == 1
 
 
 @slow
@@ -328,13 +322,14 @@ def test_a_signal_on_another_node_drains_the_job(launch_nodes):
     stream = open_stream(first, 2)
     second.process.terminate()
     wait_until(lambda: first.status == "stopped")
-    assert (stream.result(), causes(first, second)) == ("whole", [])
+    assert (stream.result(), first.causes + second.causes) == ("whole", [])
 
 
 def test_nodes_with_different_flags_stop(launch_nodes):
-    nodes = launch_nodes([], ["--page-size", 32])
-    assert all(node.wait_for_exit(120) != 0 for node in nodes)
-    assert re.search("same flags, but --page-size is 32 here and 16 on rank 0", *causes(*nodes))
+    first, second = launch_nodes([], ["--page-size", 32])
+    assert all(node.wait_for_exit(120) != 0 for node in (first, second))
+    (cause,) = first.causes + second.causes
+    assert "same flags, but --page-size is 32 here and 16 on rank 0" in cause
 
 
 @slow
@@ -342,9 +337,10 @@ def test_nodes_with_different_models_stop(launch_nodes, model, tmp_path):
     config = json.loads((model / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     dummy = ["--load-format", "dummy"]
-    nodes = launch_nodes(dummy, [*dummy, "--model", tmp_path])
-    assert all(node.wait_for_exit(120) != 0 for node in nodes)
-    assert re.search("same model, but config.json is", *causes(*nodes))
+    first, second = launch_nodes(dummy, [*dummy, "--model", tmp_path])
+    assert all(node.wait_for_exit(120) != 0 for node in (first, second))
+    (cause,) = first.causes + second.causes
+    assert "same model, but config.json is" in cause
 
 
 @slow
@@ -353,7 +349,8 @@ def test_a_rank_that_never_comes_is_named(launch):
     launcher = [*torchrun(2), *only_rank_0, sys.executable]
     server = launch("--dist-timeout", 3, launcher=launcher, wait=False)
     assert server.wait_for_exit(60) != 0
-    assert re.search(r"--dist-timeout \(3 s\): rank 1 never started", *causes(server))
+    (cause,) = server.causes
+    assert re.search(r"--dist-timeout \(3 s\): rank 1 never started", cause)
 
 
 @slow

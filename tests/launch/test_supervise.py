@@ -1,0 +1,20 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.end_to_end.server import ROOT
+
+
+@pytest.mark.parametrize(
+    ("state", "exit_code", "expected"),
+    [("stopped", 1, 0), ("failed", 1, 1), ("ready", 0, 1), (None, 0, 0), (None, 3, 1)],
+)
+def test_the_mark_of_rank_0_decides_the_exit_status(state, exit_code, expected, tmp_path):
+    status = tmp_path / "status"
+    status.write_text("stopped 0 from-an-earlier-run")
+    mark = f'echo {state} $$ url > "$LOCKSTEP_STATUS_FILE"; ' if state else ""
+    command = [sys.executable, "-m", "launch.supervise", "sh", "-c", f"{mark}exit {exit_code}"]
+    env = os.environ | {"LOCKSTEP_STATUS_FILE": str(status)}
+    assert subprocess.run(command, cwd=ROOT, env=env, check=False).returncode == expected
