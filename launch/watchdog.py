@@ -52,8 +52,8 @@ class Watchdog:
             future.set_running_or_notify_cancel()  # so that no one who awaits it can cancel it
         self._world, self._roster, self._notices = world, roster, notices
         self._stall_s, self._join_s = stall_s, join_s
-        self._now_s = self._progressed_s = 0.0
-        self._progress: int | None = None
+        self._now_s = self._stepped_s = self._progressed_s = 0.0
+        self._last_pulse = Pulse()
         self._deadline_s = math.inf
         self._error: tuple[str, float] | None = None
 
@@ -83,8 +83,11 @@ class Watchdog:
         # The last resort, should this thread hang too: it needs no interpreter lock.
         faulthandler.dump_traceback_later(self._patience_s(self._world.rank) + 10, exit=True)
         pulse = self.pulse()
-        if pulse.progress is None or pulse.progress != self._progress:
-            self._progress, self._progressed_s = pulse.progress, self._now_s
+        if pulse.step != self._last_pulse.step:
+            self._stepped_s = self._now_s
+        if pulse.progress is None or pulse.progress != self._last_pulse.progress:
+            self._progressed_s = self._now_s
+        self._last_pulse = pulse
         self._roster.exchange(self._now_s, self.phase, pulse.step, self._notices.current())
         if not self._roster.has_store:
             self._notices.note_torchrun_gone()
@@ -174,6 +177,8 @@ class Watchdog:
             rank, silence_s = silent[0], self._silence_s(silent[0])
             return f"rank {rank} has been silent for {silence_s:.0f} s, since step {steps[rank]}"
         last, first = min(steps, key=steps.__getitem__), max(steps.values())
+        if self._stepped_s == self._now_s:  # beats are not taken at once, so moving steps differ
+            return f"steps still finish, up to step {first}, but get no further"
         if steps[last] < first:
             return f"rank {last} is behind, at step {steps[last]} of {first}"
         return f"every rank is at step {first}"

@@ -29,16 +29,16 @@ class Channel:
         device: torch.device,
         worker: Worker,
     ) -> None:
-        self.num_plans = 0
+        self.num_plans = 0  # counted once through, so a rank that is held up never looks ahead
         self._group, self._store, self._device, self._worker = group, store, device, worker
         # On the compute stream, reading a plan would wait for the step before it.
         self._stream = torch.cuda.Stream(device) if group and device.type == "cuda" else None
 
     async def send(self, plan: StepPlan) -> StepPlan:
-        self.num_plans += 1
-        plan.number = self.num_plans
+        plan.number = self.num_plans + 1
         if self._group:
             await self._worker.run(lambda: self._send(encode(plan)), is_quick=bool(self._stream))
+        self.num_plans += 1
         return plan
 
     async def receive(self) -> StepPlan:

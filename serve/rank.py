@@ -66,6 +66,7 @@ async def _report_outcome(work: Awaitable[None], watchdog: Watchdog) -> None:
     except (LaunchError, ModelError) as error:
         watchdog.report(str(error))
     except Exception as error:
-        watchdog.report(f"{type(error).__name__}\n{traceback.format_exc().rstrip()}")
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        watchdog.report(f"{summary}\n{traceback.format_exc().rstrip()}")
     else:
         watchdog.phase = Phase.DONE

@@ -146,7 +146,7 @@ def test_an_error_is_reported_while_the_other_rank_waits_in_a_collective(launch,
     stream = open_stream(server, 60)
     command("raise", rank)
     assert server.wait_for_exit(10) != 0
-    assert server.causes == [f"rank {rank} failed: RuntimeError"]
+    assert server.causes == [f"rank {rank} failed: RuntimeError: a commanded fault"]
     assert stream.result() == "error"
 
 
@@ -250,15 +250,18 @@ def test_a_frozen_rank_0_is_named_and_killed(launch):
     assert "rank 0 has been silent" in cause
 
 
-@pytest.mark.parametrize(("fault", "ranks"), [("spin", [0]), pytest.param("hang", [1], marks=slow)])
-def test_steps_without_progress_are_a_stall(launch, command, fault, ranks):
+@pytest.mark.parametrize(
+    ("fault", "rank", "blame"),
+    [("spin", 0, "steps still finish"), pytest.param("hang", 1, "every rank is at", marks=slow)],
+)
+def test_steps_without_progress_are_a_stall(launch, command, fault, rank, blame):
     server = launch("--watchdog-timeout", 4)
-    command(fault, *ranks)
+    command(fault, rank)
     reply = send_in_background(server)
     assert server.wait_for_state("stalled", 4)[0] == 503
     assert server.wait_for_exit(10) != 0
     (cause,) = server.causes
-    assert re.match(r"no request advanced .* step \d+", cause)
+    assert re.match(rf"no request advanced .*: {blame}.* step \d+", cause)
     assert "The stacks of rank 1" in server.log
     assert reply.result().status == 500
 
