@@ -43,14 +43,19 @@ class Spans(NamedTuple):
     shared: Ints  # leading keys that it has in common with the row before
 
 
+class Plan(NamedTuple):
+    work: Ints
+    is_narrow: bool  # whether it can do without the launch for wide tiles
+
+
 class Attention(Protocol):
     def work_size(self, num_tokens: int) -> int:
         """The most integers that `plan` returns for a step of this size."""
 
-    def plan(self, spans: Spans, num_tokens: int) -> Ints:
+    def plan(self, spans: Spans, num_tokens: int) -> Plan:
         """Divide a step's work. `num_tokens` includes padding."""
 
-    def bind(self, work: Tensor, places: Places) -> Attend:
+    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
         """The function for the layers. A graph that captures it replays for any plan in `work`."""
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.attention.interface import Attend, Geometry, Ints, Spans
+from ops.attention.interface import Attend, Geometry, Plan, Spans
 from ops.tables import Places, sees
 
 
@@ -25,10 +25,10 @@ class PlainAttention:
     def work_size(self, num_tokens: int) -> int:
         return 1 + num_tokens
 
-    def plan(self, spans: Spans, num_tokens: int) -> Ints:
-        return np.concatenate([[len(spans.width)], spans.width], dtype=np.int32)
+    def plan(self, spans: Spans, num_tokens: int) -> Plan:
+        return Plan(np.concatenate([[len(spans.width)], spans.width], dtype=np.int32), False)
 
-    def bind(self, work: Tensor, places: Places) -> Attend:
+    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
         ends, start = places.end.tolist(), 0
         alike = defaultdict(list)
         for width in work[1 : 1 + work[0]].tolist():

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.attention.interface import Attend, Geometry, Ints, Spans
+from ops.attention.interface import Attend, Geometry, Plan, Spans
 from ops.attention.work import (
     HEADER_SIZE,
     ITEM_SIZE,
@@ -31,15 +31,15 @@ class TiledAttention:
     def work_size(self, num_tokens: int) -> int:
         return items_offset(num_tokens) + ITEM_SIZE * max_parts(num_tokens)
 
-    def plan(self, spans: Spans, num_tokens: int) -> Ints:
+    def plan(self, spans: Spans, num_tokens: int) -> Plan:
         first_keys = np.zeros_like(spans.length)
         if 0 not in self._geometry.windows:  # the true length is at most a tree short of `length`
             reach = max(self._geometry.windows) + MAX_TREE_WIDTH
             first_keys = np.maximum(spans.length - reach, 0)
-        min_saving = self._min_saving if self._has_wide_tiles(num_tokens) else 2**31
-        return plan_work(spans, num_tokens, *self._tilings, first_keys, min_saving)
+        work = plan_work(spans, num_tokens, *self._tilings, first_keys, self._min_saving)
+        return Plan(work, is_narrow=not work[1])
 
-    def bind(self, work: Tensor, places: Places) -> Attend:
+    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
         geometry, num_tokens = self._geometry, len(places.row)
         shape = max_parts(num_tokens), geometry.num_heads
         bound = Work(
@@ -49,23 +49,19 @@ class TiledAttention:
             partials=work.new_empty((*shape, geometry.head_dim), dtype=geometry.dtype),
             log_sums=work.new_empty(shape, dtype=torch.float32),
         )
-        tiles = [self._wide, self._narrow] if self._has_wide_tiles(num_tokens) else [self._narrow]
+        tiles = [self._narrow] if is_narrow else [self._wide, self._narrow]
 
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
             outputs = torch.empty_like(queries)
-            for tile in tiles:
+            for index, tile in enumerate(tiles):
                 attend_items(
                     queries, cache, outputs, bound, places, self._page_table,
-                    geometry.page_size, window, tile,
+                    geometry, window, tile, is_second=index == 1,
                 )  # fmt: skip
             merge_parts(outputs, bound)
             return outputs
 
         return attend
-
-    def _has_wide_tiles(self, num_tokens: int) -> bool:
-        """A step that fits one narrow tile saves a launch in every layer."""
-        return num_tokens > self._tilings[0].num_tokens
 
     def _tiling(self, tile: AttentionTile) -> Tiling:
         num_lanes = max(1, tile.num_programs // self._geometry.num_kv_heads)

@@ -8,12 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.attention import work as work_list
-from ops.kernels.chip import admit_next, await_previous, launch
-from ops.kernels.tiles import AttentionTile
+from ops.attention.interface import Geometry
+from ops.kernels.chip import admit_next, await_previous, launch, prefetch
+from ops.kernels.tiles import AttentionTile, merge_tile
 from ops.kernels.tree import find_slots, sees
 from ops.tables import Places
 
 ITEM_SIZE = tl.constexpr(work_list.ITEM_SIZE)
+PREFETCHED_KEYS = tl.constexpr(64)
 # Stands for "no score yet". With minus infinity, a query that sees no key would compute inf - inf.
 LOWEST = tl.constexpr(-1e30)
 
@@ -33,42 +35,49 @@ def attend_items(
     work: Work,
     places: Places,
     page_table: Tensor,
-    page_size: int,
+    geometry: Geometry,
     window: int,
     tile: AttentionTile,
+    is_second: bool,
 ) -> None:
-    """Run the items of one kind. A token with a single part is written straight to `outputs`."""
-    (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.shape[2]
+    """Run the items of one kind. A token with a single part is written straight to `outputs`.
+
+    The narrow launch need not wait for a wide one before it, so the two run side by side.
+    """
+    num_kv_heads, head_dim = geometry.num_kv_heads, geometry.head_dim
     launch(
         _attend_items, (num_kv_heads, max(1, tile.num_programs // num_kv_heads)),
         queries, cache[0], cache[1], outputs, *work, places.position, places.num_visible,
         places.tree_mask, places.end, page_table, page_table.stride(0),
-        math.log2(math.e) / math.sqrt(head_dim), num_kv_heads, num_heads // num_kv_heads, head_dim,
-        max(16, triton.next_power_of_2(head_dim)), page_size, window, tile.is_wide,
-        tile.num_queries, tile.num_keys, num_warps=tile.num_warps, num_stages=tile.num_stages,
+        math.log2(math.e) / math.sqrt(head_dim), int(is_second), int(tile.prefetches), num_kv_heads, geometry.group_size,
+        head_dim, max(16, triton.next_power_of_2(head_dim)), geometry.page_size, window,
+        geometry.max_width > 1, tile.is_wide, tile.num_queries, tile.num_keys,
+        num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
 
 
 def merge_parts(outputs: Tensor, work: Work) -> None:
     """Combine the partial results of each token that has several, and zero the padding."""
     num_tokens, num_heads, head_dim = outputs.shape
-    heads, parts = (2, 16) if num_tokens <= 32 else (16, 2)
+    heads, parts, num_warps = merge_tile(num_tokens)
     launch(
         _merge_parts, (num_tokens, triton.cdiv(num_heads, heads)),
         outputs, work.first_parts, work.partials, work.log_sums, num_heads, head_dim,
-        triton.next_power_of_2(head_dim), heads, parts,
+        triton.next_power_of_2(head_dim), heads, parts, num_warps=num_warps,
     )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["page_stride", "is_second", "prefetches"])
 def _attend_items(
     queries, keys, values, outputs, counts, first_parts, items, partials, log_sums,
-    positions, num_visibles, tree_masks, ends, page_table, page_stride, scale,
+    positions, num_visibles, tree_masks, ends, page_table, page_stride, scale, is_second, prefetches,
     NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, IS_WIDE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, HAS_TREES: tl.constexpr, IS_WIDE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    admit_next(OVERLAPS)
+    SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
+    if not IS_WIDE:
+        admit_next(OVERLAPS)
     kv_head, lane, num_lanes = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     num_items = tl.load(counts + (1 if IS_WIDE else 0))
     if IS_WIDE:
@@ -82,23 +91,29 @@ def _attend_items(
     index, step = lane, 2 * (num_lanes - lane) - 1
     while index < num_items:
         item = items + index * ITEM_SIZE
-        is_member = members // GROUP < tl.load(item + 1)
-        tokens = tl.load(item) + tl.where(is_member, members // GROUP, 0)
+        first_token, width, start = tl.load(item), tl.load(item + 1), tl.load(item + 3)
+        is_member = members // GROUP < width
+        tokens = first_token + tl.where(is_member, members // GROUP, 0)
         pages = page_table + tl.load(item + 2).to(tl.int64) * page_stride
         position, num_visible = tl.load(positions + tokens), tl.load(num_visibles + tokens)
         tree_mask = tl.load(tree_masks + tokens)
-        start = tl.load(item + 3)
-        end = tl.minimum(tl.load(item + 4), tl.max(tl.load(ends + tokens)))
+        own_end = tl.minimum(tl.load(item + 4), tl.load(ends + tokens))
+        end = tl.max(own_end)
         if WINDOW > 0:
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
         first_part = tl.load(first_parts + tokens)
         is_whole = tl.load(first_parts + tokens + 1) - first_part == 1
-        part = (first_part + tl.load(item + 5)).to(tl.int64) * NUM_KV_HEADS * GROUP + heads
-        own = (tokens.to(tl.int64) * NUM_KV_HEADS * GROUP + heads)[:, None] * HEAD_DIM + dims
-        inside = is_member[:, None] & (dims < HEAD_DIM)
-        await_previous(OVERLAPS)
+        part = (first_part + tl.load(item + 5)) * NUM_KV_HEADS * GROUP + heads
+        own = tokens * NUM_KV_HEADS * GROUP + heads
+        if OVERLAPS and HEAD_DIM % 8 == 0 and (index == lane) & (start < end) & (prefetches != 0):
+            early = tl.minimum(start + tl.arange(0, PREFETCHED_KEYS), end - 1)
+            entries = find_slots(pages, early, True, PAGE_SIZE).to(tl.int64) * SLOT_SIZE
+            prefetch(keys + entries, tl.full((), 2 * HEAD_DIM, tl.int32))
+            prefetch(values + entries, tl.full((), 2 * HEAD_DIM, tl.int32))
+        _await_queries(is_second, IS_WIDE, OVERLAPS)
 
-        query = tl.load(queries + own, inside, 0.0)
+        inside = is_member[:, None] & (dims < HEAD_DIM)
+        query = tl.load(_point(queries, own, HEAD_DIM) + dims, inside, 0.0, cache_modifier=".cg")
         highest = tl.full((QUERIES,), LOWEST, tl.float32)
         total = tl.zeros((QUERIES,), tl.float32)
         mixed = tl.zeros((QUERIES, DIMS), tl.float32)
@@ -106,32 +121,49 @@ def _attend_items(
             num_open = tl.maximum(tl.minimum(end, tl.min(num_visible)) - start, 0) // KEYS * KEYS
             highest, total, mixed = _attend_keys(
                 query, highest, total, mixed, keys, values, pages, start, start + num_open, scale,
-                position, num_visible, tree_mask, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, DIMS,
-                PAGE_SIZE, WINDOW, KEYS, IS_MASKED=False,
+                position, num_visible, tree_mask, own_end, SLOT_SIZE, HEAD_DIM, DIMS, PAGE_SIZE,
+                WINDOW, HAS_TREES, KEYS, IS_MASKED=False,
             )  # fmt: skip
             start += num_open
         highest, total, mixed = _attend_keys(
             query, highest, total, mixed, keys, values, pages, start, end, scale,
-            position, num_visible, tree_mask, NUM_KV_HEADS * HEAD_DIM, HEAD_DIM, DIMS,
-            PAGE_SIZE, WINDOW, KEYS, IS_MASKED=True,
+            position, num_visible, tree_mask, own_end, SLOT_SIZE, HEAD_DIM, DIMS, PAGE_SIZE,
+            WINDOW, HAS_TREES, KEYS, IS_MASKED=True,
         )  # fmt: skip
 
         total = tl.where(total == 0, 1.0, total)
         result = (mixed * (1 / total)[:, None]).to(query.dtype)
-        tl.store(outputs + own, result, inside & is_whole[:, None])
-        tl.store(partials + part[:, None] * HEAD_DIM + dims, result, inside & ~is_whole[:, None])
+        tl.store(_point(outputs, own, HEAD_DIM) + dims, result, inside & is_whole[:, None])
+        tl.store(_point(partials, part, HEAD_DIM) + dims, result, inside & ~is_whole[:, None])
         tl.store(log_sums + part, highest + tl.log2(total), is_member & ~is_whole)
         index += step
         step = 2 * num_lanes - step
-    await_previous(OVERLAPS)  # also without items: the next kernel waits only for this one
+
+    _await_queries(is_second, IS_WIDE, OVERLAPS)  # for a program without items
+    if (kv_head == 0) & (lane == num_lanes - 1):
+        await_previous(OVERLAPS)  # the merge waits only for this launch, which so ends last
+
+
+@triton.jit
+def _await_queries(is_second, IS_WIDE: tl.constexpr, OVERLAPS: tl.constexpr):
+    """A wide launch admits the narrow one only once the queries and keys are written."""
+    if is_second == 0:
+        await_previous(OVERLAPS)
+    if IS_WIDE:
+        admit_next(OVERLAPS)
+
+
+@triton.jit
+def _point(table, indices, ROW_SIZE: tl.constexpr):
+    return table + indices.to(tl.int64)[:, None] * ROW_SIZE
 
 
 @triton.jit
 def _attend_keys(
     query, highest, total, mixed, keys, values, pages, start, end, scale,
-    position, num_visible, tree_mask,
+    position, num_visible, tree_mask, own_end,
     SLOT_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, KEYS: tl.constexpr, IS_MASKED: tl.constexpr,
+    WINDOW: tl.constexpr, HAS_TREES: tl.constexpr, KEYS: tl.constexpr, IS_MASKED: tl.constexpr,
 ):  # fmt: skip
     """Fold a range of keys into the running softmax. No slot past `end` is read."""
     dims = tl.arange(0, DIMS)[None, :]
@@ -139,14 +171,13 @@ def _attend_keys(
         indices = first + tl.arange(0, KEYS)
         exists = indices < end if IS_MASKED else tl.full((KEYS,), True, tl.int1)
         slots = find_slots(pages, indices, exists, PAGE_SIZE)
-        entries = slots.to(tl.int64)[:, None] * SLOT_SIZE + dims
         inside = exists[:, None] if DIMS == HEAD_DIM else exists[:, None] & (dims < HEAD_DIM)
-        key = tl.load(keys + entries, inside, 0.0)
+        key = tl.load(_point(keys, slots, SLOT_SIZE) + dims, inside, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if IS_MASKED:
-            seen = exists[None, :] & sees(
-                indices[None, :], num_visible[:, None], tree_mask[:, None]
-            )
+            seen = indices[None, :] < own_end[:, None]
+            if HAS_TREES:
+                seen &= sees(indices[None, :], num_visible[:, None], tree_mask[:, None])
             if WINDOW > 0:
                 seen &= indices[None, :] > position[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
@@ -154,7 +185,7 @@ def _attend_keys(
         weights = tl.exp2(scores * scale - new_highest[:, None])
         decay = tl.exp2(highest - new_highest)
         highest, total = new_highest, total * decay + tl.sum(weights, 1)
-        value = tl.load(values + entries, inside, 0.0)
+        value = tl.load(_point(values, slots, SLOT_SIZE) + dims, inside, 0.0)
         mixed *= decay[:, None]
         mixed = tl.dot(weights.to(value.dtype), value, mixed, input_precision="ieee")
     return highest, total, mixed

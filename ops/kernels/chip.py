@@ -48,3 +48,12 @@ def admit_next(OVERLAPS: tl.constexpr):
 def await_previous(OVERLAPS: tl.constexpr):
     if OVERLAPS:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(starts, num_bytes):
+    """Start fetching runs of memory into L2, on Hopper. Safe at any time, since L2 is coherent."""
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+        "=r,l,r", [starts.to(tl.int64), num_bytes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

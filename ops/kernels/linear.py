@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ops.kernels.chip import admit_next, await_previous, launch
+from ops.kernels.chip import admit_next, await_previous, launch, prefetch
 from ops.kernels.tiles import ProductTile, product_tile
 
 GATE_BLOCK = 2048
@@ -56,34 +56,38 @@ def _multiply(
     grid = triton.cdiv(width, tile.num_outputs), tile.num_parts
     launch(
         _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
-        tile.prefetch_bytes, tile.num_tokens, tile.num_outputs, tile.num_inputs,
+        tile.num_outputs // 8, tile.prefetch_bytes, tile.num_tokens, tile.height, tile.num_inputs,
         IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_tokens", "prefetch_bytes"])
+@triton.jit(do_not_specialize=["num_tokens", "num_octets", "prefetch_bytes"])
 def _product(
-    hidden, weight, bias, outputs, num_tokens, width, num_inputs, prefetch_bytes,
+    hidden, weight, bias, outputs, num_tokens, width, num_inputs, num_octets, prefetch_bytes,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     IS_GATED: tl.constexpr, IS_EVEN: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
-    """The weights are the left operand, whose tile the tensor cores want to be the tall one."""
+    """The weights are the left operand, whose tile the tensor cores want to be the tall one.
+
+    A program fills only `8 * num_octets` rows of its tile, so that all SMs can have like shares.
+    """
     admit_next(OVERLAPS)
     part, num_parts = tl.program_id(1), tl.num_programs(1)
     num_blocks = tl.cdiv(num_inputs, INPUTS)
     first, end = num_blocks * part // num_parts, num_blocks * (part + 1) // num_parts
-    columns = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
+    columns = tl.program_id(0) * num_octets * 8 + tl.arange(0, OUTPUTS)
+    last = tl.minimum((tl.program_id(0) + 1) * num_octets * 8, width)
+    is_column = columns < last
     tokens, inner = tl.arange(0, TOKENS), tl.arange(0, INPUTS)
-    # A tile that overhangs reads the last row again, which costs less than a mask in the loop.
-    rows = weight + tl.minimum(columns, width - 1).to(tl.int64) * num_inputs + first * INPUTS
+    rows = weight + tl.minimum(columns, last - 1).to(tl.int64) * num_inputs + first * INPUTS
     up_offset = tl.cast(width, tl.int64) * num_inputs
     if OVERLAPS:
         num_bytes = tl.minimum(prefetch_bytes, 2 * (num_inputs - first * INPUTS))
         if num_bytes > 0:
-            _prefetch(rows, num_bytes)
+            prefetch(rows, num_bytes)
             if IS_GATED:
-                _prefetch(rows + up_offset, num_bytes)
+                prefetch(rows + up_offset, num_bytes)
     await_previous(OVERLAPS)
 
     left = rows[:, None] + inner[None, :]
@@ -96,13 +100,13 @@ def _product(
         else:
             inside = block * INPUTS + inner < num_inputs
         inputs = tl.load(right, inside[:, None] & (tokens < num_tokens)[None, :], 0.0)
-        total = tl.dot(tl.load(left, inside[None, :], 0.0), inputs, total)
+        is_weight = is_column[:, None] & inside[None, :]
+        total = tl.dot(tl.load(left, is_weight, 0.0), inputs, total)
         if IS_GATED:
-            up = tl.dot(tl.load(left + up_offset, inside[None, :], 0.0), inputs, up)
+            up = tl.dot(tl.load(left + up_offset, is_weight, 0.0), inputs, up)
         left += INPUTS
         right += INPUTS
 
-    is_column = columns < width
     if bias is not None:
         total += tl.load(bias + columns, is_column & (part == 0), 0.0)[:, None]
         if IS_GATED:
@@ -111,14 +115,6 @@ def _product(
         total = _silu(total) * up
     target = outputs + (part * num_tokens + tokens[None, :]) * width + columns[:, None]
     tl.store(target, total, is_column[:, None] & (tokens < num_tokens)[None, :])
-
-
-@triton.jit
-def _prefetch(starts, num_bytes):
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r", [starts.to(tl.int64), num_bytes], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def adjust_logits(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_nodes"])
+@triton.jit(do_not_specialize=["num_nodes", "page_stride"])
 def _adjust_logits(
     logits, num_nodes, vocab_size, nodes, places, tables, settings, counts, page_stride,
     bias_stride, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,

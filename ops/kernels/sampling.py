@@ -9,6 +9,7 @@ The noise is a pure function, so this finds exactly the best of the kept tokens.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from ops import sampling
 from ops.kernels.chip import admit_next, await_previous, launch
@@ -18,6 +19,7 @@ from ops.tables import Nodes, Places, SamplingTables
 FIRST_MULTIPLIER = tl.constexpr(sampling.FIRST_MULTIPLIER % 2**32)
 SECOND_MULTIPLIER = tl.constexpr(sampling.SECOND_MULTIPLIER % 2**32)
 UNIFORM_SCALE = tl.constexpr(sampling.UNIFORM_SCALE)
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter has no libdevice
 BLOCK_SIZE = 4096
 NUM_STATS = tl.constexpr(4)  # of a block: highest logit, sum of weights, best score, best token
 
@@ -146,7 +148,12 @@ def _gumbel(first_key, second_key, ids):
     u = (bits.to(tl.float32) + 0.5) * UNIFORM_SCALE
     # Near 0, where the winning draws come from, 1 - u would round u away.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))
-    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
+    return -_quick_log(tl.where(u < 1 / 32, series, -_quick_log(1 - u)))
+
+
+@triton.jit
+def _quick_log(x):
+    return tl.log(x) if IS_INTERPRETED else libdevice.fast_logf(x)
 
 
 @triton.jit

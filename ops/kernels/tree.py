@@ -52,7 +52,7 @@ def sees(keys, num_visible, tree_mask):
     return (keys < num_visible) | ((tree_mask >> bit) & 1 != 0)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens", "page_stride"])
 def _place_tokens(
     inputs, num_tokens, tables, places, page_stride,
     PAGE_SIZE: tl.constexpr, MAX_WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,

@@ -59,11 +59,16 @@ def build_runner(
         _log_capacity(runner, model_config, weights)
         with torch.inference_mode():
             trials = Trials(runner, _choose_graph_sizes(config, geometry, device))
+            log.info("Warming up; on a GPU the first launch compiles kernels for a minute or two")
             trials.compile_kernels()
+            log.debug("Compiled the kernels")
             runner.long_chunks = long_chunks.result()
             trials.run_largest_step()
+            log.debug("Ran the largest step")
             trials.capture_graphs()
+            log.debug("Captured and checked the graphs")
             runner.costs = trials.measure_costs()
+            log.debug("Measured %s", runner.costs)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"the model does not fit in the {device_bytes / GIB:.1f} GiB free on {device}; use "

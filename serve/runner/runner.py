@@ -44,8 +44,9 @@ class Runner:
         self.long_chunks: ChunkAttention | None = None
         self._model, self._shard, self._attention, self._drafter = model, shard, attention, drafter
         self._inputs = StepInputs(capacity, attention, self.device)
-        self.forward, self.head = Stage(self._forward), Stage(self._head)
-        self.sampler = Stage(self._sample)
+        self.forward = Stage(self._forward)
+        self.narrow_forward = Stage(partial(self._forward, is_narrow=True))  # one launch fewer
+        self.head, self.sampler = Stage(self._head), Stage(self._sample)
 
         config, num_nodes = model.config, capacity.max_nodes
         num_slots, vocab_size = capacity.num_pages * capacity.page_size, config.vocab_size
@@ -89,18 +90,26 @@ class Runner:
         """Send a plan to the device, padded to `num_tokens`. Returns the launch of its layers."""
         self.table.update(plan)
         spans = others = find_spans(plan, self.capacity.page_size)
-        run = partial(self.forward, num_tokens)
-        if self.long_chunks and not self.forward.has_graph(num_tokens):
+        has_graph, wrap = self.forward.has_graph(num_tokens), None
+        if self.long_chunks and not has_graph:
             others, wrap = self.long_chunks.take(spans, self.table.rows.pages)
-            run = partial(self._forward, num_tokens, wrap)
-        self._inputs.write(plan, spans, self._attention.plan(others, num_tokens), num_tokens)
-        return run
+        work, is_narrow = self._attention.plan(others, num_tokens)
+        self._inputs.write(plan, spans, work, num_tokens)
+        if not has_graph:
+            return partial(self._forward, num_tokens, is_narrow, wrap)
+        is_narrow = is_narrow and self.narrow_forward.has_graph(num_tokens)
+        return partial(self.narrow_forward if is_narrow else self.forward, num_tokens)
 
-    def _forward(self, num_tokens: int, wrap: Callable[[Attend], Attend] | None = None) -> None:
+    def _forward(
+        self,
+        num_tokens: int,
+        is_narrow: bool = False,
+        wrap: Callable[[Attend], Attend] | None = None,
+    ) -> None:
         places = Places(*(column[:num_tokens] for column in self._places))
         inputs = self._inputs.tokens(num_tokens)
         place_tokens(inputs, self.table.rows, self.capacity.page_size, places)
-        attend = self._attention.bind(self._inputs.work(num_tokens), places)
+        attend = self._attention.bind(self._inputs.work(num_tokens), places, is_narrow)
         hidden = self._model(Batch(places, wrap(attend) if wrap else attend, self.cache))
         nodes = self._inputs.nodes(min(num_tokens, len(self.hidden)))
         torch.index_select(hidden, 0, nodes.place, out=self.hidden[: len(nodes.place)])

@@ -16,6 +16,7 @@ from serve.runner.graphs import clip_sizes
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
+MAX_NARROW_GRAPH = 256  # tokens. In larger steps an idle launch for wide tiles does not show.
 GRAPH_TOLERANCE = 0.01  # of the norm. Only the order of an all-reduce may differ.
 MIN_COST_MS = 1e-9
 
@@ -52,11 +53,14 @@ class Trials:
         # Powers of two reach every kernel variant. A CPU has none, and its cost is near linear.
         eager_sizes = [2**power for power in range(10)] if self._is_gpu else [1, 16, 64]
         self._sizes = clip_sizes([*eager_sizes, *graph_sizes], capacity.max_step_tokens)
-        self._expected: dict[int, Tensor] = {}
+        self._narrow_sizes = [n for n in self._graph_sizes if n <= MAX_NARROW_GRAPH]
+        self._expected: dict[tuple[int, bool], Tensor] = {}
 
     def compile_kernels(self) -> None:
         for size in self._sizes if self._is_gpu else self._sizes[:1]:
-            self._expected[size] = self._run(size)
+            self._expected[size, False] = self._run(size)
+        for size in self._narrow_sizes:
+            self._expected[size, True] = self._run(size, is_narrow=True)
 
     def run_largest_step(self) -> None:
         """Fail now, not under load, if it does not fit. It asks for logprobs too."""
@@ -77,12 +81,15 @@ class Trials:
         with torch.cuda.stream(stream):
             self._run(self._graph_sizes[-1])  # cuBLAS makes a workspace for each stream
             stream.synchronize()
+            torch.cuda.empty_cache()  # a capture cannot take back what the allocator has cached
             runner.forward.capture(self._graph_sizes, pool)
+            runner.narrow_forward.capture(self._narrow_sizes, pool)
             runner.head.capture(node_sizes, pool)
             runner.sampler.capture(node_sizes, pool)
-        for size in self._graph_sizes:
-            expected, replayed = self._expected[size], self._run(size)
-            error = (replayed - expected).norm() / expected.norm()
+        for (size, is_narrow), expected in self._expected.items():
+            if size not in self._graph_sizes:
+                continue
+            error = (self._run(size, is_narrow) - expected).norm() / expected.norm()
             if expected.isfinite().all() and not error <= GRAPH_TOLERANCE:
                 raise ModelError(
                     f"the CUDA graph for {size} tokens disagrees with eager execution (relative "
@@ -106,20 +113,20 @@ class Trials:
         read_ms, pair_ms = self._time_attention([1] * num_rows), self._time_attention([width])
         return StepCosts(sizes, step_ms.tolist(), read_ms, pair_ms)
 
-    def _plan(self, size: int) -> StepPlan:
+    def _plan(self, size: int, is_narrow: bool = False) -> StepPlan:
         """Rows of unequal widths, with pages of their own, that leave some of `size` as padding."""
         capacity = self._runner.capacity
         num_rows = min(NUM_TRIAL_ROWS, capacity.num_rows, max(size - 1, 1))
         room = min(capacity.num_pages // num_rows * capacity.page_size, capacity.max_length)
-        width = max((size - 2) // max(num_rows - 1, 1), 1)
+        width = 1 if is_narrow else max((size - 2) // max(num_rows - 1, 1), 1)
         return self._trial([1, *[min(width, room)] * (num_rows - 1)])
 
     def _trial(self, widths: list[int], length: int = 0) -> StepPlan:
         return trial_plan(self._runner.capacity, self._runner.logits.shape[1], widths, length)
 
-    def _run(self, size: int) -> Tensor:
+    def _run(self, size: int, is_narrow: bool = False) -> Tensor:
         """Run all stages at this size, and return what they left for the real rows."""
-        runner, plan = self._runner, self._plan(size)
+        runner, plan = self._runner, self._plan(size, is_narrow)
         num_nodes = min(size, runner.capacity.max_nodes)
         outputs = [output[: len(plan.rows)] for output in (runner.hidden, runner.logits)]
         lengths = runner.table.rows.lengths[: len(plan.rows)]

@@ -66,7 +66,7 @@ def call_every_operation():
     for head_dim, dtype, window in ((128, torch.bfloat16, 0), (256, torch.float16, 4096)):
         geometry = Geometry(28, 4, head_dim, dtype, frozenset({window}), 16, 4)
         attention = TiledAttention(geometry, tables.pages)
-        attend = attention.bind(scene.ints(attention.plan(scene.spans, 64)), places)
+        attend = attention.bind(scene.ints(attention.plan(scene.spans, 64).work), places, False)
         attend(empty(64, 28, head_dim, dtype=dtype), empty(2, 64, 4, head_dim, dtype=dtype), window)
 
     logits, settings = empty(5, 152064, dtype=torch.float32), scene.settings()

@@ -28,9 +28,10 @@ STEPS = {
 
 def attend(kind, scene, geometry, queries, cache):
     attention = kind(geometry, scene.tables.pages)
-    work = scene.ints(attention.plan(scene.spans, scene.num_tokens))
+    work, is_narrow = attention.plan(scene.spans, scene.num_tokens)
     assert len(work) <= attention.work_size(scene.num_tokens)
-    return attention.bind(work, scene.places)(queries, cache, max(geometry.windows))
+    bound = attention.bind(scene.ints(work), scene.places, is_narrow)
+    return bound(queries, cache, max(geometry.windows))
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -67,9 +68,9 @@ def test_flashinfer_takes_long_chunks(randn, half, kernel_device):
     queries, cache = randn(scene.num_tokens, 28, 128, dtype=half), scene.cache(4, 128, half)
     others, wrap = load_flashinfer(geometry, kernel_device).take(scene.spans, scene.tables.pages)
     tiled = TiledAttention(geometry, scene.tables.pages)
-    work = scene.ints(tiled.plan(others, scene.num_tokens))
+    work = scene.ints(tiled.plan(others, scene.num_tokens).work)
 
-    actual = wrap(tiled.bind(work, scene.places))(queries, cache, 0)
+    actual = wrap(tiled.bind(work, scene.places, False))(queries, cache, 0)
 
     assert others.row.tolist() == [0, 4]
     expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
