@@ -6,6 +6,7 @@ import math
 import random
 from collections.abc import Sequence
 
+from serve.outbox import Outbox
 from serve.plan import Kind, StepPlan, StepResult
 from serve.request import Finish, Output, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
@@ -27,6 +28,7 @@ class Engine:
         max_queued_bytes: int = MAX_QUEUED_BYTES,
     ) -> None:
         self.scheduler = scheduler
+        self.outbox = Outbox()
         self.is_idle = True  # no request is present and no step in flight
         self._max_queued_requests = max_queued_requests or math.inf
         self._max_queued_bytes = max_queued_bytes
@@ -66,7 +68,7 @@ class Engine:
         """End every request now, each with this last output."""
         for request in self.scheduler.requests:
             self.scheduler.remove(request)
-            _deliver_soon([(request, Output([], None, 0, finish))])
+            self.outbox.post([(request, Output([], None, 0, finish))])
 
     def plan(self) -> StepPlan:
         if plan := self.scheduler.plan():
@@ -74,7 +76,7 @@ class Engine:
         return StepPlan(Kind.STOP if self._is_draining and not self._is_busy() else Kind.IDLE)
 
     def commit(self, result: StepResult) -> None:
-        _deliver_soon(self.scheduler.commit(result))
+        self.outbox.post(self.scheduler.commit(result))
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a scheduler that can plan nothing must not starve /health
@@ -93,13 +95,3 @@ class Engine:
 
     def _is_busy(self) -> bool:
         return bool(self.scheduler.num_running or self.scheduler.num_waiting)
-
-
-def _deliver_soon(outputs: list[tuple[Request, Output]]) -> None:
-    """Deliver when the step loop next yields, which is after it has launched another step."""
-
-    def deliver() -> None:
-        for request, output in outputs:
-            request.deliver(output)
-
-    asyncio.get_running_loop().call_soon(deliver)

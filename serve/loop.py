@@ -2,14 +2,13 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
 from serve.channel import Channel
 from serve.engine import Engine
-from serve.plan import Capacity, Kind, StepCosts, StepPlan, StepResult
+from serve.plan import Capacity, Kind, PendingStep, StepCosts, StepPlan
 from serve.worker import Worker
 
 
@@ -22,15 +21,14 @@ class StepRunner(Protocol):
 
     def launches_quickly(self, plan: StepPlan) -> bool: ...
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
-        """Start a step, and return the call that waits for its result."""
+    def launch(self, plan: StepPlan) -> PendingStep: ...
 
 
 async def run_steps(
     engine: Engine | None, channel: Channel, runner: StepRunner, worker: Worker, depth: int
 ) -> None:
     """Run until a plan says stop, with up to `depth` steps in flight. Rank 0 has the engine."""
-    in_flight: deque[asyncio.Future[Callable[[], StepResult]]] = deque()
+    in_flight: deque[asyncio.Future[PendingStep]] = deque()
     waiter = ThreadPoolExecutor(1, "waiter")
     while True:
         plan = await (channel.send(engine.plan()) if engine else channel.receive())
@@ -38,7 +36,10 @@ async def run_steps(
             launch = partial(runner.launch, plan)
             in_flight.append(worker.run(launch, is_quick=runner.launches_quickly(plan)))
         while len(in_flight) >= (depth if plan.kind is Kind.STEP else 1):
-            result = await asyncio.wrap_future(waiter.submit(await in_flight.popleft()))
+            is_done, wait = await in_flight.popleft()
+            if engine:
+                await engine.outbox.deliver_until(is_done)
+            result = wait() if is_done() else await asyncio.wrap_future(waiter.submit(wait))
             if engine:
                 engine.commit(result)
         if plan.kind is Kind.STOP:

@@ -1,7 +1,8 @@
 """The records that the scheduler and the runner share, and a plan's flat integer encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, field
@@ -65,6 +66,13 @@ class StepResult(Struct):
 
     tokens: list[list[int]]
     logprobs: dict[int, list[Logprobs]]  # by index into `tokens`, for the rows that asked
+
+
+class PendingStep(NamedTuple):
+    """A step that has been launched."""
+
+    is_done: Callable[[], bool]
+    wait: Callable[[], StepResult]
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -64,7 +64,7 @@ class Offline:
                 self.plans.append(plan)
                 in_flight.append(self.runner.launch(plan))
             if len(in_flight) == 2 or not plan:
-                for request, output in self.scheduler.commit(in_flight.popleft()()):
+                for request, output in self.scheduler.commit(in_flight.popleft().wait()):
                     request.deliver(output)
         assert self.scheduler.pool.num_available == self.runner.capacity.num_pages
         return replies

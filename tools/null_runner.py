@@ -1,11 +1,10 @@
 """A runner that computes nothing, for testing and timing everything around the model."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
-from serve.plan import Capacity, StepCosts, StepPlan, StepResult
+from serve.plan import Capacity, PendingStep, StepCosts, StepPlan, StepResult
 from serve.request import Logprobs
 
 ROOMY = Capacity(num_rows=2048, num_pages=65536, page_size=16, max_length=32768, max_chunk=8192)
@@ -30,7 +29,7 @@ class NullRunner:
     def launches_quickly(self, plan: StepPlan) -> bool:
         return True
 
-    def launch(self, plan: StepPlan) -> Callable[[], StepResult]:
+    def launch(self, plan: StepPlan) -> PendingStep:
         self._keys[plan.admissions["row"]] = plan.admissions["key_low"]
         self._top_logprobs[plan.admissions["row"]] = plan.admissions["top_logprobs"]
         rows = plan.rows[: plan.num_sampling]
@@ -46,7 +45,7 @@ class NullRunner:
             logprobs = {i: [self._logprobs(int(tokens[i]), int(num_tops[i]))] for i in asking}
             return StepResult(tokens[:, None].tolist(), logprobs)
 
-        return wait
+        return PendingStep(lambda: time.monotonic() >= done, wait)
 
     def _logprobs(self, chosen: int, num_top: int) -> Logprobs:
         others = [token for token in self._tokens[:num_top].tolist() if token != chosen]

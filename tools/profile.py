@@ -6,7 +6,6 @@ Under torchrun it profiles rank 0 of a tensor-parallel model.
 import argparse
 import time
 from collections import Counter, deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from model.config import load_model_config
 from model.sharding import Shard
 from serve.config import parse_config
 from serve.download import find_folders
-from serve.plan import StepPlan, StepResult
+from serve.plan import PendingStep, StepPlan
 from serve.runner.build import build_runner
 from serve.runner.runner import Runner
 from serve.runner.warmup import trial_plan
@@ -38,7 +37,7 @@ class Shape(NamedTuple):
 
 def run_steps(runner: Runner, plan: StepPlan) -> tuple[float, float]:
     """Milliseconds for each step, in all and in the host's launch, with two in flight."""
-    in_flight: deque[Callable[[], StepResult]] = deque()
+    in_flight: deque[PendingStep] = deque()
     start, launch_s = time.perf_counter(), 0.0
     for _ in range(NUM_STEPS):
         launch_s -= time.perf_counter()
@@ -46,8 +45,8 @@ def run_steps(runner: Runner, plan: StepPlan) -> tuple[float, float]:
             in_flight.append(runner.launch(plan))
         launch_s += time.perf_counter()
         if len(in_flight) == 2:
-            in_flight.popleft()()
-    in_flight.popleft()()
+            in_flight.popleft().wait()
+    in_flight.popleft().wait()
     return 1000 * (time.perf_counter() - start) / NUM_STEPS, 1000 * launch_s / NUM_STEPS
 
 
@@ -73,7 +72,7 @@ def attribute(events: list[Any]) -> tuple[Counter[str], Counter[str]]:
 def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
     widths = [1] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
     plan = trial_plan(runner.capacity, vocab_size, widths, shape.context)
-    runner.launch(plan)()
+    runner.launch(plan).wait()
     plan.pages = plan.pages[:1]  # its admissions stay, and set the lengths back in every step
     step_ms, launch_ms = run_steps(runner, plan)
     with profile() as trace:

@@ -1,6 +1,7 @@
 """What the ways of computing attention have in common."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -43,20 +44,31 @@ class Spans(NamedTuple):
     shared: Ints  # leading keys that it has in common with the row before
 
 
+class Load(IntEnum):
+    """How much a step has beyond its streams' own keys. Each takes other launches."""
+
+    NARROW = 0
+    LIGHT = 1
+    HEAVY = 2
+
+
 class Plan(NamedTuple):
     work: Ints
-    is_narrow: bool  # whether it can do without the launch for wide tiles
+    load: Load
 
 
 class Attention(Protocol):
+    def loads(self, num_tokens: int) -> list[Load]:
+        """Those that a step of this size can be planned for."""
+
     def work_size(self, num_tokens: int) -> int:
         """The most integers that `plan` returns for a step of this size."""
 
-    def plan(self, spans: Spans, num_tokens: int) -> Plan:
+    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
         """Divide a step's work. `num_tokens` includes padding."""
 
-    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
-        """The function for the layers. A graph that captures it replays for any plan in `work`."""
+    def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
+        """The function for the layers. A graph that captures it replays any plan of this load."""
 
 
 class ChunkAttention(Protocol):

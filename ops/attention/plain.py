@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.attention.interface import Attend, Geometry, Plan, Spans
+from ops.attention.interface import Attend, Geometry, Load, Plan, Spans
 from ops.tables import Places, sees
 
 
@@ -22,13 +22,16 @@ class PlainAttention:
     def __init__(self, geometry: Geometry, page_table: Tensor) -> None:
         self._geometry, self._page_table = geometry, page_table
 
+    def loads(self, num_tokens: int) -> list[Load]:
+        return [Load.HEAVY]
+
     def work_size(self, num_tokens: int) -> int:
         return 1 + num_tokens
 
-    def plan(self, spans: Spans, num_tokens: int) -> Plan:
-        return Plan(np.concatenate([[len(spans.width)], spans.width], dtype=np.int32), False)
+    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
+        return Plan(np.concatenate([[len(spans.width)], spans.width], dtype=np.int32), Load.HEAVY)
 
-    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
+    def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
         ends, start = places.end.tolist(), 0
         alike = defaultdict(list)
         for width in work[1 : 1 + work[0]].tolist():

@@ -4,42 +4,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ops.attention.interface import Attend, Geometry, Plan, Spans
+from ops.attention.interface import Attend, Geometry, Load, Plan, Spans
 from ops.attention.work import (
     HEADER_SIZE,
     ITEM_SIZE,
+    KEY_ALIGNMENT,
     Tiling,
+    align_keys,
+    find_runs,
     items_offset,
     max_parts,
     plan_work,
 )
 from ops.kernels.attention import Work, attend_items, merge_parts
-from ops.kernels.tiles import AttentionTile, attention_tiles
+from ops.kernels.tiles import AttentionTile, narrow_tile, wide_tile
 from ops.tables import MAX_TREE_WIDTH, Places
 
 MIN_SAVED_BYTES = 16 * 2**20  # of a layer's reads, for shared prefixes to pay for their launch
+MAX_LIGHT_SCORES = 8_000_000  # in a layer's wide tiles
+# The sizes of step for which each load is told apart, and so has graphs of its own.
+SIZES = {Load.NARROW: range(257), Load.LIGHT: range(1025), Load.HEAVY: range(9, 2**31)}
 
 
 class TiledAttention:
     def __init__(self, geometry: Geometry, page_table: Tensor) -> None:
         self._geometry, self._page_table = geometry, page_table
-        self._narrow, self._wide = attention_tiles(geometry)
-        self._tilings = self._tiling(self._narrow), self._tiling(self._wide)
         key_bytes = 2 * geometry.num_kv_heads * geometry.head_dim * geometry.dtype.itemsize
         self._min_saving = MIN_SAVED_BYTES // key_bytes
+        self._last: tuple[object, Plan] | None = None
+
+    def loads(self, num_tokens: int) -> list[Load]:
+        return [load for load, sizes in SIZES.items() if num_tokens in sizes]
 
     def work_size(self, num_tokens: int) -> int:
         return items_offset(num_tokens) + ITEM_SIZE * max_parts(num_tokens)
 
-    def plan(self, spans: Spans, num_tokens: int) -> Plan:
-        first_keys = np.zeros_like(spans.length)
-        if 0 not in self._geometry.windows:  # the true length is at most a tree short of `length`
-            reach = max(self._geometry.windows) + MAX_TREE_WIDTH
-            first_keys = np.maximum(spans.length - reach, 0)
-        work = plan_work(spans, num_tokens, *self._tilings, first_keys, self._min_saving)
-        return Plan(work, is_narrow=not work[1])
+    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
+        # The kernel stops at the true length. With a bound that is rounded up, a plan for a few
+        # streams holds for many steps.
+        rounded = align_keys(spans.length + spans.width) - spans.width
+        spans = spans._replace(length=np.where(spans.width == 1, rounded, spans.length))
+        key = num_tokens, least, [column.tobytes() for column in spans]
+        if not self._last or self._last[0] != key:
+            self._last = key, self._plan(spans, num_tokens, least)
+        return self._last[1]
 
-    def bind(self, work: Tensor, places: Places, is_narrow: bool) -> Attend:
+    def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
         geometry, num_tokens = self._geometry, len(places.row)
         shape = max_parts(num_tokens), geometry.num_heads
         bound = Work(
@@ -49,7 +59,9 @@ class TiledAttention:
             partials=work.new_empty((*shape, geometry.head_dim), dtype=geometry.dtype),
             log_sums=work.new_empty(shape, dtype=torch.float32),
         )
-        tiles = [self._narrow] if is_narrow else [self._wide, self._narrow]
+        tiles = [narrow_tile(geometry, num_tokens)]
+        if load is not Load.NARROW:
+            tiles.insert(0, wide_tile(geometry, num_tokens, fills_gpu=load is Load.HEAVY))
 
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
             outputs = torch.empty_like(queries)
@@ -63,6 +75,20 @@ class TiledAttention:
 
         return attend
 
+    def _plan(self, spans: Spans, num_tokens: int, least: Load) -> Plan:
+        geometry, first_keys = self._geometry, np.zeros_like(spans.length)
+        if 0 not in geometry.windows:  # `length` is beyond the true one by a tree and a rounding
+            reach = max(geometry.windows) + MAX_TREE_WIDTH + KEY_ALIGNMENT
+            first_keys = np.maximum(spans.length - reach, 0)
+        narrow = self._tiling(narrow_tile(geometry, num_tokens))
+        runs = find_runs(spans, first_keys, narrow.num_tokens, self._min_saving)
+        num_scores = geometry.num_heads * runs.count_wide_pairs()
+        wanted = max(least, (num_scores > 0) + (num_scores > MAX_LIGHT_SCORES))
+        loads = self.loads(num_tokens)
+        load = next((load for load in loads if load >= wanted), loads[-1])
+        wide = self._tiling(wide_tile(geometry, num_tokens, fills_gpu=load is Load.HEAVY))
+        return Plan(plan_work(runs, num_tokens, narrow, wide), load)
+
     def _tiling(self, tile: AttentionTile) -> Tiling:
         num_lanes = max(1, tile.num_programs // self._geometry.num_kv_heads)
-        return Tiling(tile.num_queries // self._geometry.group_size, num_lanes, tile.overhead)
+        return Tiling(tile.num_queries // self._geometry.group_size, num_lanes)

@@ -19,6 +19,7 @@ MIN_SHARED_KEYS = 128  # for a level to be worth its partial results
 MAX_EXTRA_PARTS = 8192  # that splitting keys may add, for each kind of tile
 SPLIT_COUNTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 26, 33, 48, 66], np.int32)
 KEY_ALIGNMENT = 64
+ITEM_OVERHEAD = 160  # in keys that would take as long
 
 
 class Tiling(NamedTuple):
@@ -26,7 +27,6 @@ class Tiling(NamedTuple):
 
     num_tokens: int  # in a tile
     num_lanes: int  # items that the GPU works on at once
-    overhead: int  # of an item, in keys that would take as long
 
 
 class Tiles(NamedTuple):
@@ -35,6 +35,20 @@ class Tiles(NamedTuple):
     row: Ints
     first_key: Ints
     end_key: Ints
+
+
+class Runs(NamedTuple):
+    """A step's tokens against its keys, by the kind of tile that they get."""
+
+    prefixes: list[Tiles]  # a level each, outermost first
+    chunks: Tiles  # their keys end where their own begin
+    streams: Tiles
+
+    def count_wide_pairs(self) -> int:
+        pairs = [1.0 * level.width * (level.end_key - level.first_key) for level in self.prefixes]
+        _, width, _, first_key, end_key = self.chunks
+        pairs.append(width * (end_key - first_key + width / 2))
+        return int(sum(level.sum() for level in pairs))
 
 
 def max_parts(num_tokens: int) -> int:
@@ -47,20 +61,21 @@ def items_offset(num_tokens: int) -> int:
     return HEADER_SIZE + (num_tokens + 4) // 4 * 4
 
 
-def plan_work(
-    spans: Spans, num_tokens: int, narrow: Tiling, wide: Tiling, first_keys: Ints, min_saving: int
-) -> Ints:
+def find_runs(spans: Spans, first_keys: Ints, max_narrow_width: int, min_saving: int) -> Runs:
     """`first_keys` skips what is outside each row's window. Prefixes are shared only if that saves
     reading `min_saving` keys."""
     prefixes, covered = _find_prefixes(spans, min_saving)
     own = Tiles(spans.start, spans.width, spans.row, np.maximum(covered, first_keys), spans.length)
-    wide_layers = [_cut(prefix, wide.num_tokens) for prefix in prefixes]
-    is_wide = spans.width > narrow.num_tokens
-    if is_wide.any():
-        wide_layers.append(_cut(_select(own, is_wide), wide.num_tokens, is_causal=True))
-        own = _select(own, ~is_wide)
-    narrow_layers = [own._replace(end_key=own.end_key + own.width)] if len(own.row) else []
+    is_wide = spans.width > max_narrow_width
+    streams = _select(own._replace(end_key=own.end_key + own.width), ~is_wide)
+    return Runs(prefixes, _select(own, is_wide), streams)
 
+
+def plan_work(runs: Runs, num_tokens: int, narrow: Tiling, wide: Tiling) -> Ints:
+    wide_layers = [_cut(prefix, wide.num_tokens) for prefix in runs.prefixes]
+    if len(runs.chunks.row):
+        wide_layers.append(_cut(runs.chunks, wide.num_tokens, is_causal=True))
+    narrow_layers = [runs.streams] if len(runs.streams.row) else []
     num_parts = np.zeros(num_tokens, np.int32)
     wide_items = _split_keys(wide_layers, wide, num_parts)
     narrow_items = _split_keys(narrow_layers, narrow, num_parts)
@@ -113,7 +128,7 @@ def _split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> Ints:
     items = []
     for start, width, row, first_key, end_key in layers:
         counts = -(-(end_key - first_key) // most_keys)
-        size = _align(-(-(end_key - first_key) // counts))
+        size = align_keys(-(-(end_key - first_key) // counts))
         tile, part = _expand(counts)
         columns = np.array([start, width, row, first_key, end_key, num_parts[start]], np.int32)
         columns = columns[:, tile]
@@ -130,17 +145,17 @@ def _split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> Ints:
 def _choose_item_keys(tiles: Tiles, tiling: Tiling) -> int:
     """The limit on an item's keys with which the last lane is done soonest."""
     num_keys = tiles.end_key - tiles.first_key
-    limits = _align(-(-num_keys.max() // SPLIT_COUNTS))
+    limits = align_keys(-(-num_keys.max() // SPLIT_COUNTS))
     counts = -(-num_keys // limits[:, None])
     num_items = counts.sum(axis=1)
     num_rounds = -(-num_items // tiling.num_lanes)
-    busy = num_rounds * (num_keys.sum() / num_items + tiling.overhead)
-    finish = np.maximum(busy, limits + tiling.overhead)
+    busy = num_rounds * (num_keys.sum() / num_items + ITEM_OVERHEAD)
+    finish = np.maximum(busy, limits + ITEM_OVERHEAD)
     finish[(counts - 1) @ tiles.width > MAX_EXTRA_PARTS] = np.inf
     return int(limits[finish.argmin()])
 
 
-def _align(num_keys: Ints) -> Ints:
+def align_keys(num_keys: Ints) -> Ints:
     return (num_keys + KEY_ALIGNMENT - 1) & -KEY_ALIGNMENT
 
 

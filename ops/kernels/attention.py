@@ -49,7 +49,7 @@ def attend_items(
         _attend_items, (num_kv_heads, max(1, tile.num_programs // num_kv_heads)),
         queries, cache[0], cache[1], outputs, *work, places.position, places.num_visible,
         places.tree_mask, places.end, page_table, page_table.stride(0),
-        math.log2(math.e) / math.sqrt(head_dim), int(is_second), int(tile.prefetches), num_kv_heads, geometry.group_size,
+        math.log2(math.e) / math.sqrt(head_dim), int(is_second), num_kv_heads, geometry.group_size,
         head_dim, max(16, triton.next_power_of_2(head_dim)), geometry.page_size, window,
         geometry.max_width > 1, tile.is_wide, tile.num_queries, tile.num_keys,
         num_warps=tile.num_warps, num_stages=tile.num_stages,
@@ -59,7 +59,7 @@ def attend_items(
 def merge_parts(outputs: Tensor, work: Work) -> None:
     """Combine the partial results of each token that has several, and zero the padding."""
     num_tokens, num_heads, head_dim = outputs.shape
-    heads, parts, num_warps = merge_tile(num_tokens)
+    heads, parts, num_warps = merge_tile(num_tokens, num_heads)
     launch(
         _merge_parts, (num_tokens, triton.cdiv(num_heads, heads)),
         outputs, work.first_parts, work.partials, work.log_sums, num_heads, head_dim,
@@ -67,15 +67,16 @@ def merge_parts(outputs: Tensor, work: Work) -> None:
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["page_stride", "is_second", "prefetches"])
+@triton.jit(do_not_specialize=["page_stride", "is_second"])
 def _attend_items(
     queries, keys, values, outputs, counts, first_parts, items, partials, log_sums,
-    positions, num_visibles, tree_masks, ends, page_table, page_stride, scale, is_second, prefetches,
+    positions, num_visibles, tree_masks, ends, page_table, page_stride, scale, is_second,
     NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
     PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, HAS_TREES: tl.constexpr, IS_WIDE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
+    MAY_PREFETCH: tl.constexpr = OVERLAPS and not IS_WIDE and HEAD_DIM % 8 == 0
     if not IS_WIDE:
         admit_next(OVERLAPS)
     kv_head, lane, num_lanes = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -105,7 +106,7 @@ def _attend_items(
         is_whole = tl.load(first_parts + tokens + 1) - first_part == 1
         part = (first_part + tl.load(item + 5)) * NUM_KV_HEADS * GROUP + heads
         own = tokens * NUM_KV_HEADS * GROUP + heads
-        if OVERLAPS and HEAD_DIM % 8 == 0 and (index == lane) & (start < end) & (prefetches != 0):
+        if MAY_PREFETCH and (index == lane) & (start < end) & (is_second == 0):
             early = tl.minimum(start + tl.arange(0, PREFETCHED_KEYS), end - 1)
             entries = find_slots(pages, early, True, PAGE_SIZE).to(tl.int64) * SLOT_SIZE
             prefetch(keys + entries, tl.full((), 2 * HEAD_DIM, tl.int32))

@@ -58,7 +58,7 @@ def _multiply(
         _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
         tile.num_outputs // 8, tile.prefetch_bytes, tile.num_tokens, tile.height, tile.num_inputs,
         IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
+        num_stages=tile.num_stages,
     )  # fmt: skip
 
 

@@ -1,4 +1,8 @@
-"""Tile sizes, by rule from the shapes and the chip. Nothing is tuned while serving."""
+"""Tile sizes, by rule from the shapes and the chip. Nothing is tuned while serving.
+
+The rules come from timing whole layers on an H100. They depend on the number of tokens only through
+its next power of two, so start-up can compile every variant.
+"""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,6 +13,8 @@ from ops.attention.interface import Geometry
 from ops.kernels import chip
 
 MAX_PRODUCT_TOKENS = 128  # beyond this, cuBLAS is faster
+PRODUCT_HEIGHT = 64  # the least that Hopper's warpgroup instructions take
+MAX_PRODUCT_PARTS = 4
 
 
 class ProductTile(NamedTuple):
@@ -17,7 +23,6 @@ class ProductTile(NamedTuple):
     num_outputs: int  # the rows of that height that a program fills; a multiple of 8
     num_inputs: int
     num_parts: int
-    num_warps: int
     num_stages: int
     prefetch_bytes: int  # of each weight row, fetched into L2 while the kernel before finishes
 
@@ -27,47 +32,76 @@ class AttentionTile(NamedTuple):
     num_queries: int  # tokens times the heads in a group
     num_keys: int
     num_warps: int
-    num_stages: int
+    num_stages: int  # looking up pages takes half of them
     num_programs: int
-    overhead: int  # of an item, in keys that would take as long
-    prefetches: bool = True
+
+
+class MergeTile(NamedTuple):
+    num_heads: int
+    num_parts: int
+    num_warps: int
 
 
 @cache
 def product_tile(
     num_tokens: int, num_outputs: int, num_inputs: int, is_gated: bool, may_split: bool
 ) -> ProductTile | None:
-    """None where cuBLAS should do the product."""
+    """Gives every SM a like share of the weights. None where cuBLAS should do the product."""
     if num_tokens > MAX_PRODUCT_TOKENS:
         return None
+    gpu, tokens = chip.current_chip(), max(16, next_power_of_2(num_tokens))
+    inputs = 128 if tokens < 128 and gpu.is_hopper else 64
+    fit = gpu.num_sms // cdiv(num_outputs, PRODUCT_HEIGHT)  # whole sets of tiles in one wave
+    # Where only one set fits, two programs share each SM and each tile.
+    programs_per_sm = 2 if may_split and fit == 1 else 1
+    num_parts = min(fit * programs_per_sm, MAX_PRODUCT_PARTS, num_inputs // 256) if may_split else 1
+    num_parts = max(num_parts, 1)
+    wave = max(gpu.num_sms * programs_per_sm // num_parts, 1)
+    num_waves = cdiv(num_outputs, PRODUCT_HEIGHT * wave)
+    outputs = 8 * cdiv(num_outputs, 8 * wave * num_waves)
+    height = 32 if is_gated and tokens == 16 and outputs <= 32 else PRODUCT_HEIGHT
+
+    stage_bytes = 2 * inputs * (height * (1 + is_gated) + tokens)
+    depth = 512 if is_gated or num_waves > 1 else 768  # inputs in flight
+    num_stages = min(
+        depth // inputs, 8, gpu.shared_bytes * 7 // 8 // programs_per_sm // stage_bytes
+    )
+    prefetch_bytes = 0 if num_waves > 1 else 512 if tokens == 16 or is_gated else 2048
+    return ProductTile(
+        tokens, height, outputs, inputs, num_parts, max(num_stages, 2), prefetch_bytes
+    )
+
+
+def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
+    """Few rows get few programs with long strides, which leaves fewer parts to merge."""
     gpu = chip.current_chip()
-    tokens = max(16, next_power_of_2(num_tokens))
-    inputs = 128 if tokens <= 32 else 64
-    num_parts = 1
-    if may_split:
-        num_parts = max(1, min(gpu.num_sms // cdiv(num_outputs, 64), num_inputs // (2 * inputs), 4))
-    num_tiles = gpu.num_sms // num_parts
-    num_tiles *= cdiv(num_outputs, 64 * num_tiles)
-    outputs = 8 * cdiv(num_outputs, 8 * num_tiles)
-    stage_bytes = 2 * inputs * (64 * (1 + is_gated) + tokens)
-    num_stages = max(2, min(min(gpu.shared_bytes, 150_000) // stage_bytes, 8))
-    return ProductTile(tokens, 64, outputs, inputs, num_parts, 4, num_stages, 512)
-
-
-def merge_tile(num_tokens: int) -> tuple[int, int, int]:
-    """The heads and the parts that a program takes at once, and its warps."""
-    return (2, 16, 4) if num_tokens <= 32 else (16, 2, 4)
-
-
-def attention_tiles(geometry: Geometry) -> tuple[AttentionTile, AttentionTile]:
-    """The narrow tile and the wide one."""
-    gpu = chip.current_chip()
-    group = next_power_of_2(geometry.group_size)
-    head_bytes = next_power_of_2(geometry.head_dim) * geometry.dtype.itemsize
-    num_keys = 64 if head_bytes <= 256 else 32
     tree = next_power_of_2(geometry.group_size * geometry.max_width)
-    narrow = AttentionTile(False, max(16, group, min(tree, 64)), 32, 2, 3, 4 * gpu.num_sms, 96)
-    if gpu.is_hopper and head_bytes <= 256:
-        return narrow, AttentionTile(True, max(128, group), 64, 8, 5, gpu.num_sms, 256)
-    num_queries = max(128 if head_bytes <= 256 else 64, group)
-    return narrow, AttentionTile(True, num_queries, num_keys, 8, 2, gpu.num_sms, 256)
+    num_queries = max(16, next_power_of_2(geometry.group_size), min(tree, 64))
+    if num_tokens <= 4 and _is_light(geometry):
+        return AttentionTile(False, num_queries, 128 if gpu.is_hopper else 64, 4, 5, gpu.num_sms)
+    num_programs = gpu.num_sms * (3 if num_tokens <= 16 else 4)
+    num_warps, num_stages = 2 if num_queries == 16 else 4, 5 if _is_light(geometry) else 3
+    return AttentionTile(False, num_queries, 32, num_warps, num_stages, num_programs)
+
+
+def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:
+    """One that does not fill the GPU leaves room for the narrow launch to run beside it."""
+    num_sms, group = chip.current_chip().num_sms, next_power_of_2(geometry.group_size)
+    if not _is_light(geometry):
+        return AttentionTile(True, max(32, group), 32, 4, 2, num_sms * (1 + fills_gpu))
+    if fills_gpu:
+        return AttentionTile(True, max(128, group), 64, 4, 3, 2 * num_sms)
+    return AttentionTile(True, max(64, group), 64, 4, 3 if num_tokens <= 32 else 5, num_sms)
+
+
+def merge_tile(num_tokens: int, num_heads: int) -> MergeTile:
+    """Few tokens have many parts each, and many tokens few."""
+    if num_tokens <= 32:
+        return MergeTile(1, 8, 1)
+    if num_tokens <= 256:
+        return MergeTile(4, 4, 1)
+    return MergeTile(min(32, next_power_of_2(num_heads)), 1, 4)
+
+
+def _is_light(geometry: Geometry) -> bool:
+    return geometry.head_dim * geometry.dtype.itemsize <= 256

@@ -1,50 +1,49 @@
 """CUDA graphs of a step's stages."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 DEFAULT_SIZES = (
-    *(1, 2, 4, 8, 16, 24),
-    *range(32, 128, 16),
-    *range(128, 512, 32),
-    *range(512, 1024, 64),
-    *range(1024, 2049, 256),
+    *(1, 2, 4, 8, 16, 24, 32, 48),
+    *range(64, 256, 32),
+    *range(256, 512, 64),
+    *range(512, 1024, 128),
+    *(1024, 1280, 1536, 2048),
 )
 
 
 class Stage:
-    """A function of one size, whose inputs and outputs are all in buffers that never move.
+    """A function of a few integers, whose inputs and outputs are in buffers that never move.
 
     It is handed nothing else, so a graph cannot freeze a value that belongs to one step.
     """
 
-    def __init__(self, run: Callable[[int], None]) -> None:
-        self.run_eagerly = run
-        self.sizes: list[int] = []
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+    def __init__(self, run: Callable[..., None]) -> None:
+        self._run = run
+        self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
 
-    def __call__(self, size: int) -> None:
-        if graph := self._graphs.get(size):
+    def __call__(self, *key: int) -> None:
+        if graph := self._graphs.get(key):
             graph.replay()
         else:
-            self.run_eagerly(size)
+            self._run(*key)
 
-    def has_graph(self, count: int) -> bool:
-        return bool(self.sizes) and count <= self.sizes[-1]
-
-    def pad(self, count: int) -> int:
-        return self.sizes[bisect_left(self.sizes, count)] if self.has_graph(count) else count
-
-    def capture(self, sizes: Sequence[int], pool: tuple[int, int]) -> None:
+    def capture(self, keys: Iterable[tuple[int, ...]], pool: Any) -> None:
         """Needs a stream other than the default one. Every kernel must have run once."""
-        for size in sorted(sizes, reverse=True):  # the smaller ones reuse the largest's memory
-            graph = self._graphs[size] = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
-            self.run_eagerly(size)
+        for key in sorted(keys, reverse=True):  # the smaller ones reuse the largest's memory
+            graph = self._graphs[key] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            self._run(*key)
             graph.capture_end()
-        self.sizes = sorted(self._graphs)
+
+
+def pad(count: int, sizes: Sequence[int]) -> int:
+    """The least of the ascending `sizes` that holds `count`, if any does."""
+    index = bisect_left(sizes, count)
+    return sizes[index] if index < len(sizes) else count
 
 
 def clip_sizes(sizes: Sequence[int], most: int) -> list[int]:

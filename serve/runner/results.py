@@ -15,10 +15,12 @@ ROWS_AT_ONCE = 128  # bounds the memory of a log-softmax
 class LogprobQuery:
     """The logprobs of the nodes whose rows ask for them."""
 
-    def __init__(self, logits: Tensor, num_top: Ints) -> None:
-        """Keeps their logits as they are now, before penalties. `num_top` is -1 for the others."""
-        self._nodes = np.flatnonzero(num_top >= 0)
-        self._num_top = num_top
+    def __init__(self, num_top: Ints) -> None:
+        """`num_top` is -1 for the other nodes."""
+        self._nodes, self._num_top = np.flatnonzero(num_top >= 0), num_top
+
+    def keep(self, logits: Tensor) -> None:
+        """Copy their logits, before penalties change them."""
         self._index = upload(self._nodes, logits.device)
         self._logits = logits[self._index]
 
@@ -46,7 +48,7 @@ class LogprobQuery:
 
 def read_result(accepted: Tensor, counts: Ints, logprobs: dict[int, Logprobs]) -> StepResult:
     """`accepted` is as `accept_samples` leaves it, and `counts` has each sampling row's nodes."""
-    nodes, samples = accepted.T.tolist()
+    nodes, samples = accepted.numpy().T.tolist()
     ends = counts.cumsum().tolist()
     roots = [0, *ends][: len(ends)]
     tokens = [samples[root:end] for root, end in zip(roots, ends, strict=True)]

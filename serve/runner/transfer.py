@@ -3,8 +3,6 @@
 Pinned buffers come from torch's allocator, which reuses one only after its copy has run.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,19 +17,22 @@ def upload_into(target: Tensor, array: np.ndarray) -> None:
     target[: len(array)].copy_(_stage(array, target.device), non_blocking=True)
 
 
-def download(tensors: list[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
-    """Copy the tensors once the work launched so far is done. The returned call waits for that."""
-    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-    if device.type != "cuda":
-        return lambda: copies
-    done = torch.cuda.Event(blocking=True)
-    done.record()
+class Download:
+    """Copies of tensors, made once the work launched so far is done."""
 
-    def wait() -> list[Tensor]:
-        done.synchronize()
-        return copies
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
 
-    return wait
+    def is_done(self) -> bool:
+        return not self._event or self._event.query()
+
+    def wait(self) -> list[Tensor]:
+        if self._event:
+            self._event.synchronize()
+        return self._copies
 
 
 def _stage(array: np.ndarray, device: torch.device) -> Tensor:

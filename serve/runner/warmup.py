@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from model.errors import ModelError
+from ops.attention.interface import Load
 from serve.plan import ADMISSION, PAGE, ROW, Capacity, Kind, StepCosts, StepPlan
-from serve.runner.graphs import clip_sizes
+from serve.runner.graphs import clip_sizes, pad
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
-MAX_NARROW_GRAPH = 256  # tokens. In larger steps an idle launch for wide tiles does not show.
+MAX_EXCESS = 1.03  # of a graph's time over that of a larger one
 GRAPH_TOLERANCE = 0.01  # of the norm. Only the order of an all-reduce may differ.
 MIN_COST_MS = 1e-9
 
@@ -47,28 +49,27 @@ def trial_plan(
 
 class Trials:
     def __init__(self, runner: Runner, graph_sizes: Sequence[int]) -> None:
-        capacity = runner.capacity
+        most = runner.capacity.max_step_tokens
         self._runner, self._is_gpu = runner, runner.device.type == "cuda"
-        self._graph_sizes = clip_sizes(graph_sizes, capacity.max_step_tokens)
+        self._graph_sizes = clip_sizes(graph_sizes, most)
         # Powers of two reach every kernel variant. A CPU has none, and its cost is near linear.
         eager_sizes = [2**power for power in range(10)] if self._is_gpu else [1, 16, 64]
-        self._sizes = clip_sizes([*eager_sizes, *graph_sizes], capacity.max_step_tokens)
-        self._narrow_sizes = [n for n in self._graph_sizes if n <= MAX_NARROW_GRAPH]
-        self._expected: dict[tuple[int, bool], Tensor] = {}
+        self._sizes = clip_sizes([*eager_sizes, *graph_sizes], most)
+        self._expected: dict[tuple[int, Load], Tensor] = {}
 
     def compile_kernels(self) -> None:
-        for size in self._sizes if self._is_gpu else self._sizes[:1]:
-            self._expected[size, False] = self._run(size)
-        for size in self._narrow_sizes:
-            self._expected[size, True] = self._run(size, is_narrow=True)
+        for size in self._sizes if self._is_gpu else ():
+            for load in self._runner.attention.loads(size):
+                outputs = self._run(size, load)
+                if size in self._graph_sizes:
+                    self._expected[size, load] = outputs
 
     def run_largest_step(self) -> None:
         """Fail now, not under load, if it does not fit. It asks for logprobs too."""
-        runner = self._runner
         if self._is_gpu:
-            plan = self._plan(runner.capacity.max_step_tokens)
+            plan = self._plan(self._runner.capacity.max_step_tokens)
             plan.admissions["top_logprobs"] = 2
-            runner.launch(plan)()
+            self._runner.launch(plan).wait()
 
     def capture_graphs(self) -> None:
         """Capture, then replay each graph on a padded batch against its eager result."""
@@ -77,19 +78,16 @@ class Trials:
         runner, stream = self._runner, torch.cuda.Stream()
         node_sizes = clip_sizes(self._graph_sizes, runner.capacity.max_nodes)
         pool = torch.cuda.graph_pool_handle()
+        runner.graph_sizes = self._graph_sizes
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self._run(self._graph_sizes[-1])  # cuBLAS makes a workspace for each stream
+            self._run(*max(self._expected))  # cuBLAS makes a workspace for each stream
             stream.synchronize()
             torch.cuda.empty_cache()  # a capture cannot take back what the allocator has cached
-            runner.forward.capture(self._graph_sizes, pool)
-            runner.narrow_forward.capture(self._narrow_sizes, pool)
-            runner.head.capture(node_sizes, pool)
-            runner.sampler.capture(node_sizes, pool)
-        for (size, is_narrow), expected in self._expected.items():
-            if size not in self._graph_sizes:
-                continue
-            error = (self._run(size, is_narrow) - expected).norm() / expected.norm()
+            runner.forward.capture(self._expected, pool)
+            runner.sampler.capture([(size,) for size in node_sizes], pool)
+        for (size, load), expected in self._expected.items():
+            error = (self._run(size, load) - expected).norm() / expected.norm()
             if expected.isfinite().all() and not error <= GRAPH_TOLERANCE:
                 raise ModelError(
                     f"the CUDA graph for {size} tokens disagrees with eager execution (relative "
@@ -97,55 +95,58 @@ class Trials:
                 )
 
     def measure_costs(self) -> StepCosts:
+        """Also drops each graph that is slower than a larger one, as some of cuBLAS's sizes are."""
         runner, capacity = self._runner, self._runner.capacity
-        head_ms = self._time(lambda: runner.head(1))
-        measured = [head_ms + self._time_forward(self._plan(size), size) for size in self._sizes]
+        times = [self._time(runner.prepare(self._plan(size), size)) for size in self._sizes]
+        own = torch.tensor(times, device=runner.device) + self._time(lambda: runner.sampler(1))
+        slowest = runner.shard.all_reduce(own, ReduceOp.MAX)  # the ranks must pad alike
+        measured: dict[int, float] = dict(zip(self._sizes, slowest.tolist(), strict=True))
+        runner.graph_sizes = [
+            size
+            for index, size in enumerate(runner.graph_sizes)
+            if measured[size] <= MAX_EXCESS * min(measured[n] for n in runner.graph_sizes[index:])
+        ]
         # Steps without a graph are not padded, so their cost is smooth.
         most, last = capacity.max_step_tokens, self._sizes[-1]
-        smooth = [*range(16, 256, 16), *range(256, most + 128, 128)]
-        sizes = clip_sizes(
-            [*self._sizes, *(runner.forward.pad(min(n, most)) for n in smooth)], most
-        )
-        step_ms = np.interp(sizes, self._sizes, measured) * np.maximum(np.divide(sizes, last), 1)
+        smooth = clip_sizes([*self._sizes, *range(16, 256, 16), *range(256, most + 128, 128)], most)
+        sizes = sorted({pad(size, runner.graph_sizes) for size in smooth})
+        step_ms = np.interp(sizes, self._sizes, [*measured.values()])
+        step_ms *= np.maximum(np.divide(sizes, last), 1)
 
-        num_rows = min(16 if self._is_gpu else 4, capacity.num_rows)
+        num_rows = min(32 if self._is_gpu else 4, capacity.num_rows)
         width = min(128 if self._is_gpu else 32, capacity.max_chunk, capacity.max_length // 2)
         read_ms, pair_ms = self._time_attention([1] * num_rows), self._time_attention([width])
         return StepCosts(sizes, step_ms.tolist(), read_ms, pair_ms)
 
-    def _plan(self, size: int, is_narrow: bool = False) -> StepPlan:
+    def _plan(self, size: int, load: Load = Load.HEAVY) -> StepPlan:
         """Rows of unequal widths, with pages of their own, that leave some of `size` as padding."""
         capacity = self._runner.capacity
         num_rows = min(NUM_TRIAL_ROWS, capacity.num_rows, max(size - 1, 1))
         room = min(capacity.num_pages // num_rows * capacity.page_size, capacity.max_length)
-        width = 1 if is_narrow else max((size - 2) // max(num_rows - 1, 1), 1)
-        return self._trial([1, *[min(width, room)] * (num_rows - 1)])
+        width = 1 if load is Load.NARROW else max((size - 2) // max(num_rows - 1, 1), 1)
+        return self._trial([*[min(width, room)] * max(num_rows - 1, 1), 1][:num_rows])
 
     def _trial(self, widths: list[int], length: int = 0) -> StepPlan:
         return trial_plan(self._runner.capacity, self._runner.logits.shape[1], widths, length)
 
-    def _run(self, size: int, is_narrow: bool = False) -> Tensor:
-        """Run all stages at this size, and return what they left for the real rows."""
-        runner, plan = self._runner, self._plan(size, is_narrow)
-        num_nodes = min(size, runner.capacity.max_nodes)
+    def _run(self, size: int, load: Load) -> Tensor:
+        """Run both stages at this size, and return what they left for the real rows."""
+        runner, plan = self._runner, self._plan(size, load)
         outputs = [output[: len(plan.rows)] for output in (runner.hidden, runner.logits)]
         lengths = runner.table.rows.lengths[: len(plan.rows)]
         for output in outputs:
             output.fill_(torch.nan)
-        runner.prepare(plan, size)()
-        runner.head(num_nodes)
-        runner.sampler(num_nodes)
+        runner.prepare(plan, size, load)()
+        runner.sampler(min(size, runner.capacity.max_nodes))
         return torch.cat([output.flatten().float() for output in (*outputs, lengths)])
 
     def _time_attention(self, widths: list[int]) -> float:
         """Milliseconds for each pair of a new token and an earlier one."""
-        length = min(8192 if self._is_gpu else 1024, self._runner.capacity.max_length - max(widths))
-        size = self._runner.forward.pad(sum(widths))
-        far, near = (self._time_forward(self._trial(widths, n), size) for n in (length, 0))
+        runner = self._runner
+        length = min(4096 if self._is_gpu else 512, runner.capacity.max_length - max(widths))
+        size = pad(sum(widths), runner.graph_sizes)
+        far, near = (self._time(runner.prepare(self._trial(widths, n), size)) for n in (length, 0))
         return max((far - near) / max(length * sum(widths), 1), MIN_COST_MS)
-
-    def _time_forward(self, plan: StepPlan, size: int) -> float:
-        return self._time(self._runner.prepare(plan, size))
 
     def _time(self, launch: Callable[[], None]) -> float:
         """The faster of two runs."""

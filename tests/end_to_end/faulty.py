@@ -41,8 +41,8 @@ def build_runner(config, model_config, folder, device, shard):
         def launch(self, plan):
             misbehave()
             all_reduce()
-            wait = super().launch(plan)
-            return (lambda: StepResult([], {})) if is_commanded("spin") else wait
+            step = super().launch(plan)
+            return step._replace(wait=lambda: StepResult([], {})) if is_commanded("spin") else step
 
     Path(os.environ["FAULTS"], f"loading-{shard.rank}").touch()
     while is_commanded("linger"):

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ops import dispatch
-from ops.attention.interface import Geometry
+from ops.attention.interface import Geometry, Load
 from ops.attention.tiled import TiledAttention
 from ops.kernels import chip
 from ops.linear import gated_linear, linear
@@ -21,6 +21,7 @@ from ops.norm import add_norm
 from ops.penalties import adjust_logits
 from ops.rope import HeadNorms, rotate_and_store
 from ops.sampling import sample
+from ops.tables import Places
 from ops.tree import accept_samples, compact_cache, place_tokens
 from tests.ops.scene import Row, Scene
 
@@ -66,8 +67,10 @@ def call_every_operation():
     for head_dim, dtype, window in ((128, torch.bfloat16, 0), (256, torch.float16, 4096)):
         geometry = Geometry(28, 4, head_dim, dtype, frozenset({window}), 16, 4)
         attention = TiledAttention(geometry, tables.pages)
-        attend = attention.bind(scene.ints(attention.plan(scene.spans, 64).work), places, False)
-        attend(empty(64, 28, head_dim, dtype=dtype), empty(2, 64, 4, head_dim, dtype=dtype), window)
+        cache = empty(2, 64, 4, head_dim, dtype=dtype)
+        for num_tokens, load in ((1, Load.NARROW), (64, Load.LIGHT), (64, Load.HEAVY)):
+            attend = attention.bind(tables.history, Places(*(p[:num_tokens] for p in places)), load)
+            attend(empty(num_tokens, 28, head_dim, dtype=dtype), cache, window)
 
     logits, settings = empty(5, 152064, dtype=torch.float32), scene.settings()
     samples, accepted = empty(5, dtype=torch.int32), empty(5, 2, dtype=torch.int32)

@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 
 from ops.attention.interface import Geometry, Spans
 from ops.attention.plain import PlainAttention
-from ops.attention.work import HEADER_SIZE, ITEM_SIZE, Tiling, items_offset, max_parts, plan_work
+from ops.attention.work import (
+    HEADER_SIZE,
+    ITEM_SIZE,
+    Tiling,
+    find_runs,
+    items_offset,
+    max_parts,
+    plan_work,
+)
 from tests.ops.scene import Row, Scene
 
 STEPS = {
@@ -28,9 +36,9 @@ STEPS = {
 
 def attend(kind, scene, geometry, queries, cache):
     attention = kind(geometry, scene.tables.pages)
-    work, is_narrow = attention.plan(scene.spans, scene.num_tokens)
+    work, load = attention.plan(scene.spans, scene.num_tokens)
     assert len(work) <= attention.work_size(scene.num_tokens)
-    bound = attention.bind(scene.ints(work), scene.places, is_narrow)
+    bound = attention.bind(scene.ints(work), scene.places, load)
     return bound(queries, cache, max(geometry.windows))
 
 
@@ -45,6 +53,7 @@ def test_the_kernel_matches_plain_attention(
     from ops.attention import tiled
 
     monkeypatch.setattr(tiled, "MIN_SAVED_BYTES", 1)
+    monkeypatch.setattr(tiled, "MAX_LIGHT_SCORES", 100_000)
     dtype = half if is_half else torch.float32
     scene = Scene(STEPS[step], randn().device, page_size, max_width=4, padding=step != "one stream")
     geometry = Geometry(num_heads, num_kv_heads, head_dim, dtype, {window}, page_size, 4)
@@ -68,9 +77,9 @@ def test_flashinfer_takes_long_chunks(randn, half, kernel_device):
     queries, cache = randn(scene.num_tokens, 28, 128, dtype=half), scene.cache(4, 128, half)
     others, wrap = load_flashinfer(geometry, kernel_device).take(scene.spans, scene.tables.pages)
     tiled = TiledAttention(geometry, scene.tables.pages)
-    work = scene.ints(tiled.plan(others, scene.num_tokens).work)
+    work, load = tiled.plan(others, scene.num_tokens)
 
-    actual = wrap(tiled.bind(work, scene.places, False))(queries, cache, 0)
+    actual = wrap(tiled.bind(scene.ints(work), scene.places, load))(queries, cache, 0)
 
     assert others.row.tolist() == [0, 4]
     expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
@@ -98,8 +107,8 @@ row_strategy = st.tuples(
 def test_items_cover_each_key_of_each_token_once(rows, num_lanes):
     spans = make_spans(rows)
     num_tokens = int(spans.width.sum()) + 1
-    tilings = Tiling(2, num_lanes, 64), Tiling(18, num_lanes, 64)
-    work = plan_work(spans, num_tokens, *tilings, np.zeros_like(spans.length), 1)
+    runs = find_runs(spans, np.zeros_like(spans.length), 2, 1)
+    work = plan_work(runs, num_tokens, Tiling(2, num_lanes), Tiling(18, num_lanes))
 
     first_parts = work[HEADER_SIZE:]
     narrow, wide = read_items(work, num_tokens)
@@ -121,8 +130,8 @@ def test_items_cover_each_key_of_each_token_once(rows, num_lanes):
 def test_a_prefix_is_read_once_only_where_that_pays():
     def keys_read(min_saving):
         spans = make_spans([(1, 4100, 4096)] * 16)
-        tilings = Tiling(2, 8, 64), Tiling(18, 8, 64)
-        work = plan_work(spans, 16, *tilings, np.zeros(16, np.int32), min_saving)
+        runs = find_runs(spans, np.zeros(16, np.int32), 2, min_saving)
+        work = plan_work(runs, 16, Tiling(2, 8), Tiling(18, 8))
         return sum(item[4] - item[3] for items in read_items(work, 16) for item in items)
 
     assert keys_read(min_saving=15 * 4096) == 4096 + 16 * 5

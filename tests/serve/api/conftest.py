@@ -22,7 +22,7 @@ from serve.channel import Channel
 from serve.engine import Engine
 from serve.health import Health
 from serve.loop import run_steps
-from serve.plan import Capacity
+from serve.plan import Capacity, PendingStep
 from serve.scheduler.scheduler import Scheduler
 from serve.text.tokenizer import load_tokenizer
 from serve.worker import Worker
@@ -45,17 +45,17 @@ class ScriptedRunner(NullRunner):
         self._prompt_lengths.update(plan.admissions[["row", "prompt_length"]].tolist())
         rows = plan.rows[: plan.num_sampling][["row", "length", "width"]].tolist()
         positions = [length + width - self._prompt_lengths[row] for row, length, width in rows]
-        wait = super().launch(plan)
+        step = super().launch(plan)
 
         def follow_script():
             self.may_run.wait(10)
-            result = wait()
+            result = step.wait()
             if script := self.script:
                 tokens = [script[position % len(script)] for position in positions]
                 result.tokens = [[] if token is None else [token] for token in tokens]
             return result
 
-        return follow_script
+        return PendingStep(self.may_run.is_set, follow_script)
 
 
 class RecordingEngine(Engine):

@@ -61,7 +61,7 @@ def test_long_prompts_and_shared_prefixes_at_real_width(device, wide, has_graphs
     replies = engine.generate(prompts, greedy(24))
 
     assert engine.runner.long_chunks
-    assert bool(engine.runner.forward.sizes) == has_graphs
+    assert bool(engine.runner.graph_sizes) == has_graphs
     assert max(plan.rows["shared_pages"].max() for plan in engine.plans) == 5700 // 16
     assert max(worst_error(reference, reply) for reply in replies) < TOLERANCES["bfloat16"]
 
@@ -104,10 +104,10 @@ def test_a_graph_that_disagrees_stops_the_launch(device, tmp_path, monkeypatch):
     save_model(tmp_path, "qwen3", "cuda", torch.float16)
     capture = Stage.capture
 
-    def capture_one_wrongly(stage, sizes, pool):
-        run = stage.run_eagerly
-        stage.run_eagerly = lambda size: run(size // 2 if size == 8 else size)
-        capture(stage, sizes, pool)
+    def capture_one_wrongly(stage, keys, pool):
+        run = stage._run
+        stage._run = lambda *key: run(1) if key == (8,) else run(*key)
+        capture(stage, keys, pool)
 
     monkeypatch.setattr(Stage, "capture", capture_one_wrongly)
     with pytest.raises(ModelError, match="graph for 8 tokens disagrees"):
