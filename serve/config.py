@@ -160,6 +160,11 @@ class Config:
     )
 
 
+def public_settings(config: Config) -> dict[str, Any]:
+    """The options that a client may see: those that a `repr` shows."""
+    return {option.name: getattr(config, option.name) for option in fields(Config) if option.repr}
+
+
 def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
 

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+from typing import Any
 
 import psutil
 
@@ -15,14 +16,15 @@ from launch.world import World
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
-from serve.config import API_KEY_VARIABLE, Config
+from serve.config import API_KEY_VARIABLE, Config, public_settings
 from serve.download import Folders
 from serve.engine import MAX_QUEUED_BYTES, Engine
 from serve.health import Health
 from serve.loop import StepRunner, run_steps
+from serve.plan import Capacity
 from serve.request import Finish
 from serve.scheduler.scheduler import Scheduler
-from serve.startup import BuildRunner, load, prepare
+from serve.startup import BuildRunner, Checkpoint, Place, load, prepare
 from serve.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -53,12 +55,11 @@ class Leader:
             asyncio.to_thread(_load_text, checkpoint.folders, config.trust_remote_code),
         )
         self._engine = engine = _build_engine(config, stepper.runner)
-        name, vocab_size = (
-            config.served_model_name or config.model_path,
-            checkpoint.config.vocab_size,
-        )
+        settings = public_settings(config) | {"port": listener.getsockname()[1]}
+        settings |= _resolve_settings(config, world, place, checkpoint, stepper.runner.capacity)
+        name, vocab_size = settings["served_model_name"], checkpoint.config.vocab_size
         self._http.attach(
-            ServedModel(name, config.model_path, engine, tokenizer, vocab_size, defaults)
+            ServedModel(name, config.model_path, engine, tokenizer, vocab_size, defaults, settings)
         )
         gc.freeze()
         watchdog.pulse = lambda: Pulse(
@@ -130,6 +131,23 @@ def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, Sa
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
+
+
+def _resolve_settings(
+    config: Config, world: World, place: Place, checkpoint: Checkpoint, capacity: Capacity
+) -> dict[str, Any]:
+    """What start-up made of the options that it may work out."""
+    return {
+        "served_model_name": config.served_model_name or config.model_path,
+        "tokenizer_path": config.tokenizer_path or config.model_path,
+        "dtype": str(checkpoint.config.dtype).removeprefix("torch."),
+        "context_length": capacity.max_length,
+        "device": place.device.type,
+        "tp_size": world.size,
+        "max_total_tokens": capacity.num_pages * capacity.page_size,
+        "max_running_requests": capacity.num_rows,
+        "chunked_prefill_size": -1 if config.chunked_prefill_size == -1 else capacity.max_chunk,
+    }
 
 
 def _build_engine(config: Config, runner: StepRunner) -> Engine:

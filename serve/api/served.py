@@ -1,6 +1,7 @@
 """What the routes need to know of the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from serve.api.sampling import SamplingDefaults
 from serve.engine import Engine
@@ -15,3 +16,4 @@ class ServedModel:
     tokenizer: Tokenizer
     vocab_size: int  # the model's, which may exceed the tokenizer's
     defaults: SamplingDefaults
+    settings: dict[str, Any] = field(default_factory=dict)  # the options in force, but no secret

@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from msgspec.json import encode
 
-from serve.api import limits
+from serve.api import info, limits
 from serve.api.chat import ChatBody
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
@@ -36,6 +36,12 @@ log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProces
 GENERATING_ROUTES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+}
+DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
+    "/server_info": info.describe_server,
+    "/get_server_info": info.describe_server,
+    "/v1/loads": info.describe_loads,
+    "/get_load": info.describe_load_for_router,
 }
 OPEN_PATHS = frozenset({"/health", "/health_generate"})
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
@@ -63,6 +69,8 @@ class HttpServer:
         app.router.add_get("/health_generate", self._probe_engine)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get("/v1/models/{name:.+}", self._show_model)
+        for path, describe in DESCRIBING_ROUTES.items():
+            app.router.add_get(path, partial(self._describe, describe))
         for path, body_type in GENERATING_ROUTES.items():
             app.router.add_post(path, partial(self._generate, body_type))
         self._runner = web.AppRunner(
@@ -128,6 +136,11 @@ class HttpServer:
                 raise ApiError(503, f"no token came within {PROBE_TIMEOUT_S:g} s") from None
         return await self._report_health(request)
 
+    async def _describe(
+        self, describe: Callable[[ServedModel], object], request: web.Request
+    ) -> web.Response:
+        return _json_response(describe(self._require_model()))
+
     async def _list_models(self, request: web.Request) -> web.Response:
         return _json_response({"object": "list", "data": [self._describe_model()]})
 
@@ -179,7 +192,7 @@ async def _complete(generation: Generation) -> None:
             raise error
 
 
-def _json_response(data: dict[str, Any], status: int = 200) -> web.Response:
+def _json_response(data: object, status: int = 200) -> web.Response:
     headers = ERROR_HEADERS.get(status)
     return web.Response(
         body=encode(data), status=status, headers=headers, content_type="application/json"

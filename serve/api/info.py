@@ -1,0 +1,69 @@
+"""What the server says of itself, in SGLang's formats: its settings and its load."""
+
+from datetime import UTC, datetime
+from functools import cache
+from importlib import metadata
+
+from serve.api.openai import Json
+from serve.api.served import ServedModel
+
+
+def describe_server(model: ServedModel) -> Json:
+    capacity = model.engine.scheduler.capacity
+    return {
+        **model.settings,
+        "version": _find_version(),
+        "dp_size": 1,
+        "vocab_size": model.vocab_size,
+        "max_total_num_tokens": capacity.num_pages * capacity.page_size,
+        "max_req_input_len": capacity.max_length - 1,
+        "internal_states": [_measure_load(model)],
+    }
+
+
+def describe_loads(model: ServedModel) -> Json:
+    return {
+        "timestamp": datetime.now(UTC).isoformat(),
+        "version": _find_version(),
+        "loads": [_measure_load(model)],
+    }
+
+
+def describe_load_for_router(model: ServedModel) -> list[Json]:
+    load = _measure_load(model)
+    return [
+        {
+            "dp_rank": 0,
+            "num_reqs": load["num_running_reqs"] + load["num_waiting_reqs"],
+            "num_waiting_reqs": load["num_waiting_reqs"],
+            "num_tokens": load["num_total_tokens"],
+        }
+    ]
+
+
+def _measure_load(model: ServedModel) -> Json:
+    scheduler = model.engine.scheduler
+    pool, capacity = scheduler.pool, scheduler.capacity
+    num_used_pages = capacity.num_pages - pool.num_available
+    return {
+        "dp_rank": 0,
+        "num_running_reqs": scheduler.num_running,
+        "num_waiting_reqs": scheduler.num_waiting,
+        "num_used_tokens": num_used_pages * capacity.page_size,
+        "num_total_tokens": num_used_pages * capacity.page_size + scheduler.num_waiting_tokens,
+        "max_total_num_tokens": capacity.num_pages * capacity.page_size,
+        "token_usage": num_used_pages / capacity.num_pages,
+        "max_running_requests": capacity.num_rows,
+        "num_pages": capacity.num_pages,
+        "num_free_pages": pool.num_free,
+        "num_cached_pages": pool.num_available - pool.num_free,
+        "num_preemptions": scheduler.num_preemptions,
+    }
+
+
+@cache
+def _find_version() -> str:
+    try:
+        return metadata.version("lockstep-serve")
+    except metadata.PackageNotFoundError:
+        return "0+checkout"
