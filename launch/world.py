@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
+
+ONE_NODE = ("--standalone", "--local-addr=127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,13 @@ def read_world() -> World:
     )
 
 
+def torchrun_command(num_ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> list[str]:
+    """This Python's torchrun, up to the name of what it is to run."""
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run"]
+    return [*torchrun, *rendezvous, f"--nproc-per-node={num_ranks}"]
+
+
 def exec_torchrun(num_ranks: int) -> NoReturn:
     """Become a torchrun that runs this process's command line on each rank."""
-    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run"]
-    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"]
     command = ["--no-python", sys.executable, *sys.orig_argv[1:]]
-    os.execv(sys.executable, [*torchrun, *options, *command])
+    os.execv(sys.executable, [*torchrun_command(num_ranks), *command])
