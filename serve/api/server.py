@@ -64,6 +64,7 @@ class HttpServer:
         self._created = int(time.time())
         # Not the loop's default executor: a step's result must never queue behind a long text.
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
+        self._turnstile = asyncio.Lock()
         app = web.Application(middlewares=[self._guard], client_max_size=limits.MAX_BODY_BYTES)
         app.router.add_get("/health", self._report_health)
         app.router.add_get("/health_generate", self._probe_engine)
@@ -177,6 +178,8 @@ class HttpServer:
     async def _translate(
         self, data: bytes, body_type: type[Body], model: ServedModel
     ) -> tuple[Job, Reply]:
+        async with self._turnstile:  # one request to a turn of the loop: a burst delays no step
+            await asyncio.sleep(0)
         is_long = len(data) > MAX_INLINE_BODY_BYTES
         body = await self._run(partial(parse, data, body_type), is_long)
         is_long |= len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
