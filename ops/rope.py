@@ -41,6 +41,6 @@ def rotate_and_store(
     low, high = turning.chunk(2, dim=-1)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(cache.dtype)
     entries = torch.stack([turned[:, -num_kv_heads:], values.to(cache.dtype)])
-    is_live = places.slot >= 0
-    cache[:, places.slot[is_live]] = entries[:, is_live]
+    num_live = int((places.slot >= 0).sum())  # padding comes last
+    cache.index_copy_(1, places.slot[:num_live].long(), entries[:, :num_live])
     return turned[:, :-num_kv_heads]

@@ -5,6 +5,7 @@ import hashlib
 import math
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 
 from serve.outbox import Outbox
 from serve.plan import Kind, StepPlan, StepResult
@@ -15,6 +16,8 @@ from serve.scheduler.scheduler import Scheduler
 BYTES_PER_REQUEST = 32 * 1024
 BYTES_PER_TOKEN = 16
 MAX_QUEUED_BYTES = 4 * 2**30
+PLANNING_MS = 1.3  # to plan and launch a step
+MAX_LINGER_MS = 5
 
 
 class Engine:
@@ -35,6 +38,7 @@ class Engine:
         self._seeds = random.Random(seed)
         self._has_work = asyncio.Event()
         self._is_draining = False
+        self._expects_follow_up = False
 
     @property
     def max_length(self) -> int:
@@ -76,7 +80,20 @@ class Engine:
         return StepPlan(Kind.STOP if self._is_draining and not self._is_busy() else Kind.IDLE)
 
     def commit(self, result: StepResult) -> None:
+        num_running = self.scheduler.num_running
         self.outbox.post(self.scheduler.commit(result))
+        self._expects_follow_up = self.scheduler.num_running < num_running
+
+    async def linger(self) -> None:
+        """While a step is in flight, give a client that was just answered time to ask again.
+
+        Its next prompt then joins the next step, and not the one after it.
+        """
+        linger_ms = int(min(self.scheduler.least_step_ms - PLANNING_MS, MAX_LINGER_MS))
+        if self._expects_follow_up and linger_ms > 1 and not self.scheduler.has_prompts:
+            self._has_work.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_work.wait(), linger_ms / 1000)
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a scheduler that can plan nothing must not starve /health

@@ -42,6 +42,8 @@ async def run_steps(
             result = wait() if is_done() else await asyncio.wrap_future(waiter.submit(wait))
             if engine:
                 engine.commit(result)
+        if engine and in_flight:
+            await engine.linger()
         if plan.kind is Kind.STOP:
             return
         if plan.kind is Kind.IDLE:

@@ -88,8 +88,10 @@ def worst_error(model, reply):
     """Over the logprobs of a reply's tokens and of their top alternatives."""
     expected = reference_logprobs(model, reply.prompt, reply.tokens)
     errors = [
-        logprob - row[token].item()
-        for row, chosen, logprobs in zip(expected, reply.tokens, reply.logprobs, strict=True)
+        logprob - row[token]
+        for row, chosen, logprobs in zip(
+            expected.numpy(), reply.tokens, reply.logprobs, strict=True
+        )
         for token, logprob in [(chosen, logprobs.chosen), *logprobs.top]
     ]
     return torch.tensor(errors).abs().max().item()

@@ -121,7 +121,7 @@ def main() -> None:
     device = choose_device(config.device, world, config.base_gpu_id)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    groups = join_groups(world, device, connect_store(world, config.dist_timeout))
+    groups = join_groups(world, device, connect_store(world))
     folder = find_folders(config, may_download=True).model
     model = load_model_config(
         folder,

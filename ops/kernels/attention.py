@@ -76,7 +76,6 @@ def _attend_items(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     SLOT_SIZE: tl.constexpr = NUM_KV_HEADS * HEAD_DIM
-    MAY_PREFETCH: tl.constexpr = OVERLAPS and not IS_WIDE and HEAD_DIM % 8 == 0
     if not IS_WIDE:
         admit_next(OVERLAPS)
     kv_head, lane, num_lanes = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -106,11 +105,11 @@ def _attend_items(
         is_whole = tl.load(first_parts + tokens + 1) - first_part == 1
         part = (first_part + tl.load(item + 5)) * NUM_KV_HEADS * GROUP + heads
         own = tokens * NUM_KV_HEADS * GROUP + heads
-        if MAY_PREFETCH and (index == lane) & (start < end) & (is_second == 0):
+        if OVERLAPS and not IS_WIDE and (index == lane) & (start < end) & (is_second == 0):
             early = tl.minimum(start + tl.arange(0, PREFETCHED_KEYS), end - 1)
             entries = find_slots(pages, early, True, PAGE_SIZE).to(tl.int64) * SLOT_SIZE
-            prefetch(keys + entries, tl.full((), 2 * HEAD_DIM, tl.int32))
-            prefetch(values + entries, tl.full((), 2 * HEAD_DIM, tl.int32))
+            prefetch(keys + entries, 2 * HEAD_DIM, 256)
+            prefetch(values + entries, 2 * HEAD_DIM, 256)
         _await_queries(is_second, IS_WIDE, OVERLAPS)
 
         inside = is_member[:, None] & (dims < HEAD_DIM)

@@ -51,9 +51,11 @@ def await_previous(OVERLAPS: tl.constexpr):
 
 
 @triton.jit
-def prefetch(starts, num_bytes):
-    """Start fetching runs of memory into L2, on Hopper. Safe at any time, since L2 is coherent."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-        "=r,l,r", [starts.to(tl.int64), num_bytes], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+def prefetch(starts, num_bytes, BLOCK_BYTES: tl.constexpr):
+    """Start fetching runs of memory into L2. Safe at any time, since L2 is coherent."""
+    lines = tl.arange(0, BLOCK_BYTES // 128)[None, :] * 128
+    for first in range(0, num_bytes, BLOCK_BYTES):
+        addresses = starts.to(tl.int64)[:, None] + tl.minimum(first + lines, num_bytes - 1)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
+        )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
-from ops.kernels.tiles import ProductTile, product_tile
+from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile
 
 GATE_BLOCK = 2048
 
@@ -56,7 +56,7 @@ def _multiply(
     grid = triton.cdiv(width, tile.num_outputs), tile.num_parts
     launch(
         _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
-        tile.num_outputs // 8, tile.prefetch_bytes, tile.num_tokens, tile.height, tile.num_inputs,
+        tile.num_outputs // 8, tile.prefetch_bytes, tile.num_tokens, PRODUCT_HEIGHT, tile.num_inputs,
         IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
         num_stages=tile.num_stages,
     )  # fmt: skip
@@ -84,10 +84,9 @@ def _product(
     up_offset = tl.cast(width, tl.int64) * num_inputs
     if OVERLAPS:
         num_bytes = tl.minimum(prefetch_bytes, 2 * (num_inputs - first * INPUTS))
-        if num_bytes > 0:
-            prefetch(rows, num_bytes)
-            if IS_GATED:
-                prefetch(rows + up_offset, num_bytes)
+        prefetch(rows, num_bytes, 512)
+        if IS_GATED:
+            prefetch(rows + up_offset, num_bytes, 512)
     await_previous(OVERLAPS)
 
     left = rows[:, None] + inner[None, :]

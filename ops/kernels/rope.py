@@ -9,8 +9,6 @@ from ops.kernels.norm import sum_parts
 from ops.rope import HeadNorms
 from ops.tables import Places
 
-HEADS_PER_PROGRAM = 8
-
 
 def rotate_and_store(
     parts: Tensor, norms: HeadNorms | None, cos_sin: Tensor, places: Places, cache: Tensor
@@ -19,11 +17,12 @@ def rotate_and_store(
     num_kv_heads, head_dim = cache.shape[2:]
     num_heads = width // head_dim - 2 * num_kv_heads
     queries = cache.new_empty((num_tokens, num_heads, head_dim))
+    heads, num_warps = (1, 1) if num_tokens <= 32 else (4, 1) if num_tokens <= 256 else (8, 2)
     launch(
-        _rotate_and_store, (num_tokens, triton.cdiv(width // head_dim, HEADS_PER_PROGRAM)),
+        _rotate_and_store, (num_tokens, triton.cdiv(width // head_dim, heads)),
         parts, *(norms or (None, None, None)), cos_sin, places.position, places.slot,
         queries, cache[0], cache[1], num_heads, num_kv_heads, head_dim // 2,
-        triton.next_power_of_2(head_dim // 2), HEADS_PER_PROGRAM, num_parts, num_warps=2,
+        triton.next_power_of_2(head_dim // 2), heads, num_parts, num_warps=num_warps,
     )  # fmt: skip
     return queries
 

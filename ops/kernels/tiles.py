@@ -19,8 +19,7 @@ MAX_PRODUCT_PARTS = 4
 
 class ProductTile(NamedTuple):
     num_tokens: int
-    height: int
-    num_outputs: int  # the rows of that height that a program fills; a multiple of 8
+    num_outputs: int  # the rows of its tile that a program fills; a multiple of 8
     num_inputs: int
     num_parts: int
     num_stages: int
@@ -59,29 +58,30 @@ def product_tile(
     wave = max(gpu.num_sms * programs_per_sm // num_parts, 1)
     num_waves = cdiv(num_outputs, PRODUCT_HEIGHT * wave)
     outputs = 8 * cdiv(num_outputs, 8 * wave * num_waves)
-    height = 32 if is_gated and tokens == 16 and outputs <= 32 else PRODUCT_HEIGHT
 
-    stage_bytes = 2 * inputs * (height * (1 + is_gated) + tokens)
+    stage_bytes = 2 * inputs * (PRODUCT_HEIGHT * (1 + is_gated) + tokens)
     depth = 512 if is_gated or num_waves > 1 else 768  # inputs in flight
     num_stages = min(
         depth // inputs, 8, gpu.shared_bytes * 7 // 8 // programs_per_sm // stage_bytes
     )
-    prefetch_bytes = 0 if num_waves > 1 else 512 if tokens == 16 or is_gated else 2048
-    return ProductTile(
-        tokens, height, outputs, inputs, num_parts, max(num_stages, 2), prefetch_bytes
-    )
+    prefetch_bytes = 0 if num_waves > 1 else 1024 if num_inputs > 4096 else 512
+    return ProductTile(tokens, outputs, inputs, num_parts, max(num_stages, 2), prefetch_bytes)
 
 
 def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     """Few rows get few programs with long strides, which leaves fewer parts to merge."""
-    gpu = chip.current_chip()
+    num_sms = chip.current_chip().num_sms
     tree = next_power_of_2(geometry.group_size * geometry.max_width)
     num_queries = max(16, next_power_of_2(geometry.group_size), min(tree, 64))
-    if num_tokens <= 4 and _is_light(geometry):
-        return AttentionTile(False, num_queries, 128 if gpu.is_hopper else 64, 4, 5, gpu.num_sms)
-    num_programs = gpu.num_sms * (3 if num_tokens <= 16 else 4)
-    num_warps, num_stages = 2 if num_queries == 16 else 4, 5 if _is_light(geometry) else 3
-    return AttentionTile(False, num_queries, 32, num_warps, num_stages, num_programs)
+    if num_queries > 16 or not _is_light(geometry):
+        return AttentionTile(False, num_queries, 32, 4, 3, 3 * num_sms)
+    if num_tokens <= 4:
+        return AttentionTile(False, num_queries, 64, 4, 5, num_sms)
+    if num_tokens <= 16:
+        return AttentionTile(False, num_queries, 32, 2, 5, 3 * num_sms)
+    programs_per_sm = max(geometry.num_kv_heads, 4) if num_tokens <= 256 else 8
+    num_warps, most = (2, 6) if num_tokens <= 64 else (1, 8)
+    return AttentionTile(False, num_queries, 32, num_warps, 3, min(programs_per_sm, most) * num_sms)
 
 
 def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:

@@ -18,7 +18,7 @@ from serve.runner.graphs import clip_sizes, pad
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
-MAX_EXCESS = 1.03  # of a graph's time over that of a larger one
+MAX_EXCESS = 1.05  # of a graph's time over that of a larger one
 GRAPH_TOLERANCE = 0.01  # of the norm. Only the order of an all-reduce may differ.
 MIN_COST_MS = 1e-9
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from serve.plan import StepCosts
 
-MAX_SLOWDOWN = 2.0  # of a step, against what its streams would take alone
+MAX_SLOWDOWN = 2.2  # of a step, against what its streams would take alone
 MIN_CHUNK = 16  # tokens that prompts get however costly they are, so that none starves
-PROMPT_URGENCY = 5.0  # a step of waiting for a first token weighs as much as this many later ones
+PROMPT_URGENCY = 4.0  # a step of waiting for a first token weighs as much as this many later ones
 
 
 class Streams(NamedTuple):
@@ -45,6 +45,12 @@ def count_pairs(width: int, context: int) -> float:
     return width * (context + width / 2)
 
 
+def predict_ms(costs: StepCosts, streams: Streams) -> float:
+    """The time of a step that has only these streams."""
+    products_ms = costs.step_ms[bisect_left(costs.sizes, streams.num_tokens)]
+    return products_ms + streams.num_keys * costs.read_ms + streams.num_shared_keys * costs.pair_ms
+
+
 def prompt_budget(costs: StepCosts, streams: Streams, backlog: Backlog, max_chunk: int) -> Budget:
     """Choose the chunk size that gets through the backlog at the least cost to everyone.
 
@@ -58,7 +64,7 @@ def prompt_budget(costs: StepCosts, streams: Streams, backlog: Backlog, max_chun
         return costs.step_ms[bisect_left(costs.sizes, streams.num_tokens + width)]
 
     bare_ms = products_ms(0)
-    alone_ms = bare_ms + streams.num_keys * costs.read_ms + streams.num_shared_keys * costs.pair_ms
+    alone_ms = predict_ms(costs, streams)
     spare_ms = (MAX_SLOWDOWN - 1) * alone_ms
     wait_ms = PROMPT_URGENCY * alone_ms * backlog.num_prompts / streams.num_rows
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from serve.plan import Capacity, StepCosts, StepPlan, StepResult
 from serve.request import Finish, Output, Request
-from serve.scheduler.budget import Backlog, Streams, prompt_budget
+from serve.scheduler.budget import Backlog, Streams, predict_ms, prompt_budget
 from serve.scheduler.pages import Lease, PagePool
 from serve.scheduler.sequence import Seat, Sequence, StreamOrder
 from serve.scheduler.step import Step
@@ -39,6 +39,7 @@ class Scheduler:
         self.capacity = capacity
         self.pool = PagePool(capacity.num_pages, capacity.page_size, shares_prefixes)
         self.progress = 0  # grows whenever some request gets further than it has been
+        self.least_step_ms = 0.0  # predicted, for the step planned last
         self.num_preemptions = 0
         self.num_waiting_tokens = 0
         self._costs = costs
@@ -64,6 +65,10 @@ class Scheduler:
     def num_running(self) -> int:
         return len(self._running)
 
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self._waiting or self._unfinished)
+
     def add(self, request: Request, key: int) -> None:
         max_length = len(request.prompt) + request.sampling.max_tokens - 1
         assert max_length < self.capacity.max_length
@@ -87,6 +92,7 @@ class Scheduler:
         if not step.seats:
             return None
         self._in_flight.append(step)
+        self.least_step_ms = predict_ms(self._costs, streams)
         return step.to_plan()
 
     def commit(self, result: StepResult) -> list[tuple[Request, Output]]:

@@ -11,17 +11,17 @@ from tests.models import WIDE, reference_logprobs, save_model
 from tests.offline import random_prompts
 
 
-def complete(server, prompt):
+def complete(server, prompt, **fields):
     body = {"prompt": prompt, "max_tokens": 12, "temperature": 1.5, "ignore_eos": True}
-    body |= {"logprobs": 0, "return_token_ids": True}
+    body |= {"logprobs": 0, "return_token_ids": True} | fields
     with server.request("/v1/completions", body) as response:
         (choice,) = json.load(response)["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
-def worst_error(server, reference, prompts):
+def worst_error(server, reference, prompts, **fields):
     with ThreadPoolExecutor(len(prompts)) as clients:
-        replies = list(clients.map(lambda prompt: complete(server, prompt), prompts))
+        replies = list(clients.map(lambda prompt: complete(server, prompt, **fields), prompts))
     errors = [
         reference_logprobs(reference, prompt, tokens)[range(12), tokens] - torch.tensor(logprobs)
         for prompt, (tokens, logprobs) in zip(prompts, replies, strict=True)
@@ -44,6 +44,21 @@ def test_ranks_with_uneven_shares(tmp_path, family, num_heads, num_kv_heads, num
     flags = "--model", tmp_path, "--device=cpu", "--dtype=float32", "--chunked-prefill-size=30"
     with Server(*flags, num_ranks=num_ranks) as server:
         assert worst_error(server, reference, random_prompts([1, 20, 100], 331)) < 2e-4
+
+
+def test_two_ranks_agree_on_every_token_and_length_of_their_trees(tmp_path):
+    reference = save_model(tmp_path, "qwen2")
+    flags = "--model", tmp_path, "--dtype=float32", "--chunked-prefill-size=30", "--page-size=4"
+    limits = "--max-running-requests=4", "--max-total-tokens=1024"
+    module, env = "tests.end_to_end.drafting", {"RECORDS": tmp_path}
+    with Server(*flags, *limits, num_ranks=2, module=module, env=env) as server:
+        prompts = random_prompts([1, 20, 100, 7, 45, 3])
+        assert worst_error(server, reference, prompts, logit_bias={1: 12, 2: 12}) < 1e-3
+
+    first, second = ((tmp_path / rank).read_text() for rank in "01")
+    assert first == second
+    yields = [tokens for line in first.splitlines() for tokens in json.loads(line)[0]]
+    assert any(len(tokens) == 3 and tokens[0] == 2 for tokens in yields)  # the second branch
 
 
 @pytest.mark.gpu

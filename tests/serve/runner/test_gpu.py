@@ -1,7 +1,7 @@
 """The GPU path in 16 bits against Transformers in float32.
 
-To stand in for an RTX 4090, run these again with LOCKSTEP_PORTABLE=1, which here also takes all but
-24 GB of the card's memory.
+To stand in for an RTX 4090, run these again with LOCKSTEP_PORTABLE=1, which here also caps the card's
+memory at 24 GB.
 """
 
 import gc
@@ -21,15 +21,18 @@ pytestmark = pytest.mark.gpu
 
 # A wrong key, position or weight moves a logprob of these models by several units.
 TOLERANCES = {"bfloat16": 0.5, "float16": 0.07}
+SMALL_CARD_BYTES = 24 * 10**9
 
 
 @pytest.fixture(autouse=True)
-def memory(device):
+def card(monkeypatch):
     gc.collect()
     torch.cuda.empty_cache()
-    excess = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - 24 * 10**9
-    is_capped = os.environ.get("LOCKSTEP_PORTABLE") == "1"
-    yield torch.empty(max(excess, 0) * is_capped, dtype=torch.uint8, device=device)
+    if os.environ.get("LOCKSTEP_PORTABLE") == "1":
+        total = torch.cuda.mem_get_info()[1]
+        free = min(SMALL_CARD_BYTES, total) - torch.cuda.memory_reserved()
+        torch.cuda.set_per_process_memory_fraction(min(SMALL_CARD_BYTES / total, 1.0))
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _=None: (free, total))
 
 
 @pytest.fixture(scope="module")
