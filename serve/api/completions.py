@@ -1,10 +1,11 @@
 """POST /v1/completions"""
 
-from typing import Any
+from msgspec import Raw
 
 from serve.api.choice import Scored
 from serve.api.job import Job, make_job
 from serve.api.openai import MIN_LOGPROB, Json, OpenAiBody, OpenAiReply
+from serve.api.prompts import decode_prompts, holds_text
 from serve.api.route import Reply
 from serve.api.sampling import TopLogprobs
 from serve.api.served import ServedModel
@@ -13,29 +14,23 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(OpenAiBody, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    prompt: Raw
     logprobs: TopLogprobs | None = None
 
     @property
     def needs_tokenizer(self) -> bool:
-        return any(isinstance(prompt, str) for prompt in self._list_prompts())
+        return holds_text(bytes(self.prompt))
 
     def translate(self, model: ServedModel) -> tuple[Job, Reply]:
         job = make_job(
             model,
             self,
-            self._list_prompts(),
+            decode_prompts(bytes(self.prompt), "prompt", model.vocab_size),
             prompt_field="prompt",
             top_logprobs=self.logprobs,
             default_max_tokens=DEFAULT_MAX_TOKENS,
         )
         return job, CompletionReply(model, self)
-
-    def _list_prompts(self) -> list[Any]:
-        prompt = self.prompt
-        if prompt and isinstance(prompt, list) and not any(isinstance(p, int) for p in prompt):
-            return prompt
-        return [prompt]
 
 
 class CompletionReply(OpenAiReply):

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -31,7 +30,7 @@ class Job(Struct, frozen=True):
 def make_job(
     model: ServedModel,
     fields: SamplingFields,
-    prompts: Sequence[str | list[Any]],
+    prompts: Sequence[str | Sequence[int]],
     *,
     prompt_field: str,
     top_logprobs: int | None,
@@ -71,20 +70,16 @@ def check_text_length(model: ServedModel, num_chars: int, field: str) -> None:
         raise BadField(field, f"{num_chars} characters are too many for {context}")
 
 
-def _tokenize(model: ServedModel, prompt: str | list[Any], field: str) -> "array[int]":
+def _tokenize(model: ServedModel, prompt: str | Sequence[int], field: str) -> "array[int]":
     if prompt and isinstance(prompt, str):
         check_text_length(model, len(prompt), field)
         prompt = model.tokenizer.encode(prompt)
     if not prompt or isinstance(prompt, str):
         raise BadField(field, "must not be empty")
-    unsigned = array("I")  # fills four times as fast as a signed array, and refuses negatives
-    try:
-        unsigned.fromlist(prompt)
-    except (TypeError, OverflowError):
-        raise not_in_vocabulary(field, model.vocab_size) from None
-    if np.frombuffer(unsigned, np.uint32).max() >= model.vocab_size:
+    tokens = np.asarray(prompt, np.uint32)
+    if tokens.max() >= model.vocab_size:
         raise not_in_vocabulary(field, model.vocab_size)
-    return array("i", unsigned.tobytes())
+    return array("i", tokens.tobytes())
 
 
 def _fit_output(

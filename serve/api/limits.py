@@ -3,6 +3,8 @@
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000  # arrays and objects in a body
+MAX_JSON_STRINGS = 200_000  # with the keys of objects
+MAX_JSON_VALUES = 200_000  # in a field other than a prompt of token ids
 
 MAX_N = 128
 MAX_CHOICES = 2048  # prompts times n

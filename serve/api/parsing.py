@@ -3,25 +3,30 @@
 import json
 import re
 from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 import msgspec
 import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
 
 from serve.api.errors import BadField
-from serve.api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from serve.api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_STRINGS, MAX_JSON_VALUES
 
 T = TypeVar("T")
 
 LOCATED = re.compile(r"(?P<problem>.*) - at (`key` in )?`\$\.(?P<path>(?P<field>\w+).*)`", re.S)
 MISSING = re.compile(r"Object missing required field `(\w+)`")
 MAX_DIAGNOSED_BYTES = 2**20  # a second, slower parse of more would hold the GIL too long
-NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{}'})
+ALL_BYTES = bytes(range(256))
 
 
 def parse(data: bytes, record: type[T]) -> T:
     check_nesting(data, "body")
     try:
+        if len(data) > 2 * MAX_JSON_VALUES:
+            _check_field_sizes(data, record)
         return msgspec.json.decode(data, type=record)
     except msgspec.ValidationError as error:
         raise _explain_mismatch(str(error)) from None
@@ -33,18 +38,46 @@ def parse(data: bytes, record: type[T]) -> T:
 
 def check_nesting(data: bytes, field: str) -> None:
     """Refuse JSON that would exhaust the stack or the memory, before any of it is built."""
-    if b"\\" in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(data.translate(None, NOT_STRUCTURE), np.uint8)
-    if len(marks) <= MAX_JSON_DEPTH:
+    if len(data) < MAX_JSON_STRINGS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
-    is_quote = marks == ord('"')
-    brackets = marks[~(is_quote | np.logical_xor.accumulate(is_quote))]
+    brackets, num_strings = _find_outside_strings(data, b"[]{}")
+    if num_strings > MAX_JSON_STRINGS:
+        raise BadField(field, f"has more than {MAX_JSON_STRINGS} strings")
     if len(brackets) > 2 * MAX_JSON_CONTAINERS:
         raise BadField(field, f"has more than {MAX_JSON_CONTAINERS} arrays and objects")
     depths = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum()
     if depths.max(initial=0) > MAX_JSON_DEPTH:
         raise BadField(field, f"is nested more than {MAX_JSON_DEPTH} deep")
+
+
+def _check_size(data: bytes, field: str) -> None:
+    """Refuse JSON with so many values that building them would hold the GIL too long."""
+    commas, _ = _find_outside_strings(data, b",")
+    if len(commas) >= MAX_JSON_VALUES:
+        raise BadField(field, f"has more than {MAX_JSON_VALUES} values")
+
+
+def _check_field_sizes(data: bytes, record: type) -> None:
+    outline = msgspec.json.decode(data, type=_outline_of(record))
+    for field, value in msgspec.structs.asdict(outline).items():
+        if len(value) > 2 * MAX_JSON_VALUES:
+            _check_size(bytes(value), field)
+
+
+@cache
+def _outline_of(record: type) -> type[msgspec.Struct]:
+    """A record that leaves undecoded each field that this one decodes."""
+    names = [field.name for field in msgspec.structs.fields(record) if field.type is not Raw]
+    return msgspec.defstruct("Outline", [(name, Raw, Raw()) for name in names])
+
+
+def _find_outside_strings(data: bytes, wanted: bytes) -> tuple[NDArray[np.uint8], int]:
+    """The wanted characters that are not in a string, and the number of strings."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, ALL_BYTES.translate(None, wanted + b'"')), np.uint8)
+    is_quote = marks == ord('"')
+    return marks[~(is_quote | np.logical_xor.accumulate(is_quote))], int(is_quote.sum()) // 2
 
 
 def _explain_mismatch(message: str) -> BadField:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
+from msgspec import Raw
 from msgspec.json import encode
 
 from serve.api import info, limits
@@ -130,7 +131,7 @@ class HttpServer:
     async def _probe_engine(self, request: web.Request) -> web.Response:
         if self._health().is_ok:
             model = self._require_model()
-            job, _ = CompletionBody(prompt=[0], max_tokens=1).translate(model)
+            job, _ = CompletionBody(prompt=Raw(b"[0]"), max_tokens=1).translate(model)
             try:
                 await asyncio.wait_for(_complete(Generation(model, job)), PROBE_TIMEOUT_S)
             except TimeoutError:

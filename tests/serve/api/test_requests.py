@@ -106,6 +106,8 @@ def test_no_number_may_be_anything_else(server, text):
         (b'{"prompt": "\xff"}', "prompt"),
         (b'{"prompt": "a", "x": %b}' % (b"[" * 10000 + b"]" * 10000), "body"),
         (b'{"prompt": [%b[]]}' % (b"[]," * limits.MAX_JSON_CONTAINERS), "body"),
+        (b'{"prompt": [%b""]}' % (b'"",' * limits.MAX_JSON_STRINGS), "body"),
+        (b'{"prompt": "a", "tools": [%b0]}' % (b"0, " * limits.MAX_JSON_VALUES), "tools"),
     ],
     ids=lambda value: repr(value[:24]),
 )
