@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from launch.world import World
 
+API_KEY_VARIABLE = "LOCKSTEP_API_KEY"
 STACKS_SIGNAL = signal.SIGUSR2
 OUR_PACKAGES = ("serve", "model", "ops", "launch")
 MAX_OPEN_FILES = 2**20
@@ -21,7 +22,7 @@ def prepare_process(world: World, log_level: str) -> None:
     """Call before importing torch."""
     # torch's C++ warnings, such as those on a closed store, would bury a failure's first cause.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    _start_logging(world, logging.getLevelNamesMapping()[log_level.upper()])
+    start_logging(world, logging.getLevelNamesMapping()[log_level.upper()])
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL)
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -36,7 +37,7 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _start_logging(world: World, level: int) -> None:
+def start_logging(world: World, level: int) -> None:
     rank = f" rank {world.rank}" if world.size > 1 else ""
     logging.basicConfig(format=f"[%(asctime)s{rank}] %(levelname)s %(message)s", datefmt="%F %T")
     if world.rank > 0 and level == logging.INFO:

@@ -18,9 +18,14 @@ class Status(NamedTuple):
 
 def write_status(state: str, url: str) -> None:
     if path := os.environ.get(STATUS_VARIABLE):
-        draft = Path(f"{path}.{os.getpid()}")
-        draft.write_text(f"{state} {os.getpid()} {url}\n")
-        draft.replace(path)
+        write_at_once(Path(path), f"{state} {os.getpid()} {url}\n")
+
+
+def write_at_once(path: Path, text: str) -> None:
+    """A reader never finds the file empty or half written."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def read_status(path: Path) -> Status | None:

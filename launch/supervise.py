@@ -1,6 +1,6 @@
 """`python -m launch.supervise torchrun ... -m serve ...`: a parent for containers and scripts.
 
-It turns any number of signals into one drain, which it sends to rank 0 alone, so that torchrun's
+It turns any number of signals into one drain, which it sends past torchrun, so that torchrun's
 limit of 30 s does not apply. It exits with status 0 only after a clean stop, and can be PID 1.
 """
 
@@ -8,29 +8,56 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from launch.notices import DRAIN_SIGNAL, stop_signals
 from launch.status import STATUS_VARIABLE, read_status
 
+TICK_S = 0.5
 
-def supervise(command: list[str], status_path: Path) -> int:
-    """Run the command to its end, and return the status to exit with."""
-    status_path.unlink(missing_ok=True)
-    signals = stop_signals() | {signal.SIGCHLD}
-    signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    environment = {**os.environ, STATUS_VARIABLE: str(status_path)}
-    # In a session of its own, the command does not get a terminal's signals as well.
-    child = os.posix_spawnp(command[0], command, environment, setsid=True, setsigmask=())
-    is_stopping = False
-    while (exit_code := _reap(child)) is None:
-        if signal.sigwait(signals) != signal.SIGCHLD and not is_stopping:
-            is_stopping = True
-            _stop(child, status_path)
-    if status := read_status(status_path):
-        return int(status.state != "stopped")
-    return int(exit_code != 0 and not is_stopping)  # rank 0 is elsewhere, or never started
+
+class Supervisor:
+    """Takes over this process's signals. Those in `shielded` never reach a command or its ranks."""
+
+    def __init__(self, status_path: Path, shielded: Collection[signal.Signals] = ()) -> None:
+        self.is_stopping = False
+        self._status_path, self._shielded = status_path, shielded
+        self._signals = stop_signals() | {signal.SIGCHLD}
+        signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
+
+    def run(self, command: list[str], on_tick: Callable[[], None] = lambda: None) -> bool:
+        """Run the command to its end, and return whether that was a clean stop."""
+        self._status_path.unlink(missing_ok=True)
+        env = {**os.environ, STATUS_VARIABLE: str(self._status_path)}
+        # In a session of its own, the command does not get a terminal's signals as well.
+        child = os.posix_spawnp(command[0], command, env, setsid=True, setsigmask=self._shielded)
+        while (exit_code := _reap(child)) is None:
+            caught = signal.sigtimedwait(self._signals, TICK_S)
+            if caught and caught.si_signo != signal.SIGCHLD and not self.is_stopping:
+                self.is_stopping = True
+                self._drain(child)
+            on_tick()
+        if status := read_status(self._status_path):
+            return status.state == "stopped"
+        return exit_code == 0 or self.is_stopping  # rank 0 is elsewhere, or never started
+
+    def _drain(self, child: int) -> None:
+        """Any rank can start the job's drain. A torchrun without ranks dies of the same signal."""
+        status = read_status(self._status_path)
+        with suppress(ProcessLookupError):
+            os.kill(status.pid if status else _find_rank(child) or child, DRAIN_SIGNAL)
+
+
+def _find_rank(launcher: int) -> int | None:
+    for process in psutil.Process(launcher).children(recursive=True):
+        with suppress(psutil.Error):
+            if "TORCHELASTIC_RUN_ID" in process.environ():
+                return process.pid
+    return None
 
 
 def _reap(child: int) -> int | None:
@@ -41,18 +68,9 @@ def _reap(child: int) -> int | None:
     return os.waitstatus_to_exitcode(wait_status) if pid else None
 
 
-def _stop(child: int, status_path: Path) -> None:
-    status = read_status(status_path)
-    if status and status.state != "failed":
-        with suppress(ProcessLookupError):
-            os.kill(status.pid, DRAIN_SIGNAL)
-            return
-    os.kill(child, signal.SIGTERM)
-
-
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(os.environ.get(STATUS_VARIABLE) or Path(folder, "status"))
-        sys.exit(supervise(sys.argv[1:], path))
+        sys.exit(0 if Supervisor(path).run(sys.argv[1:]) else 1)

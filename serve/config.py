@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-API_KEY_VARIABLE = "LOCKSTEP_API_KEY"
+from launch.process import API_KEY_VARIABLE
+
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 

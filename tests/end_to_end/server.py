@@ -44,7 +44,35 @@ def is_alive(process):
     return False
 
 
-class Server:
+class Client:
+    def __init__(self, url, api_key=None):
+        self.url = url
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+    def request(self, path, body=None, headers=None, timeout_s=60):
+        """The open response, whatever its status. A body, bytes or JSON, makes it a POST."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, headers or self._headers)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            return opener.open(request, timeout=timeout_s)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def fetch(self, path, body=None):
+        """The JSON of a reply that must succeed."""
+        with self.request(path, body) as response:
+            assert response.status == 200, response.read()
+            return json.load(response)
+
+    def health(self):
+        """The status and body of /health, or None while nothing listens."""
+        with suppress(OSError), self.request("/health") as response:
+            return response.status, json.load(response)
+        return None
+
+
+class Server(Client):
     """`with Server("--model", folder, num_ranks=2) as server:` gives one that is ready.
 
     `module` is an entry point in place of `serve`, and `launcher` the command before its `-m`.
@@ -64,7 +92,7 @@ class Server:
         timeout_s=180,
     ):
         self.port = port or free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__(f"http://127.0.0.1:{self.port}")
         command = [*(launcher or torchrun(num_ranks)), "-m", module, "--port", self.port, *flags]
         self._command = list(map(str, command))
         self._env, self._cwd, self._wait, self._timeout_s = env or {}, cwd, wait, timeout_s
@@ -131,22 +159,6 @@ class Server:
             return ranks.get(str(rank))
 
         return wait_until(find, self._timeout_s)
-
-    def request(self, path, body=None, headers=None, timeout_s=60):
-        """The open response, whatever its status. A body makes it a POST."""
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers or {})
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            return opener.open(request, timeout=timeout_s)
-        except urllib.error.HTTPError as response:
-            return response
-
-    def health(self):
-        """The status and body of /health, or None while nothing listens."""
-        with suppress(OSError), self.request("/health") as response:
-            return response.status, json.load(response)
-        return None
 
     def wait_for_state(self, state, timeout_s=None):
         """The status and body of /health, once it gives this state."""

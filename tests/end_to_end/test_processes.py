@@ -1,6 +1,5 @@
 """Deaths, signals and stalls, against real processes."""
 
-import http.client
 import json
 import re
 import signal
@@ -15,8 +14,8 @@ import pytest
 
 from serve.config import Config
 from serve.download import find_folders
-from tests.end_to_end.faulty import STEP_S
 from tests.end_to_end.server import TORCHRUN, Server, free_port, torchrun, wait_until
+from tests.end_to_end.streams import completion, open_stream
 
 slow = pytest.mark.slow
 SUPERVISE = (sys.executable, "-m", "launch.supervise")
@@ -64,29 +63,6 @@ def launch_nodes(launch):
         ]
 
     return start
-
-
-def completion(seconds=0.0, **fields):
-    return {"prompt": "a", "max_tokens": 1 + int(seconds / STEP_S), "ignore_eos": True, **fields}
-
-
-def open_stream(server, seconds):
-    """Starts a stream of that length. The future says how it ended."""
-    response = server.request("/v1/completions", completion(seconds, stream=True))
-    assert response.status == 200
-
-    def read():
-        with response, suppress(OSError, http.client.HTTPException):
-            for line in response:
-                if line.startswith(b"data: {"):
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        return "error"
-                    if event["choices"][0]["finish_reason"]:
-                        return "whole"
-        return "closed"
-
-    return ThreadPoolExecutor(1).submit(read)
 
 
 def send_in_background(server):

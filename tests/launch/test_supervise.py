@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.end_to_end.server import ROOT
+from tests.end_to_end.server import ROOT, wait_until
 
 
 @pytest.mark.parametrize(
@@ -18,3 +18,14 @@ def test_the_mark_of_rank_0_decides_the_exit_status(state, exit_code, expected, 
     command = [sys.executable, "-m", "launch.supervise", "sh", "-c", f"{mark}exit {exit_code}"]
     env = os.environ | {"LOCKSTEP_STATUS_FILE": str(status)}
     assert subprocess.run(command, cwd=ROOT, env=env, check=False).returncode == expected
+
+
+def test_on_a_node_without_rank_0_the_drain_goes_to_another_rank(tmp_path):
+    rank = f"trap 'touch {tmp_path}/drained; exit' USR1; touch {tmp_path}/up; "
+    rank += "for _ in $(seq 200); do sleep 0.05; done"
+    launcher = ["sh", "-c", 'TORCHELASTIC_RUN_ID=0 sh -c "$0"; exit', rank]
+    with subprocess.Popen([sys.executable, "-m", "launch.supervise", *launcher], cwd=ROOT) as job:
+        wait_until((tmp_path / "up").exists)
+        job.terminate()
+    assert job.returncode == 0
+    assert (tmp_path / "drained").exists()
