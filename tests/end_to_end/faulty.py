@@ -8,9 +8,11 @@ import threading
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from serve.main import main
 from serve.plan import StepResult
-from tools.null_runner import NullRunner
+from tools.null_runner import ROOMY, NullRunner
 
 STEP_S = 0.02
 
@@ -49,7 +51,12 @@ def build_runner(config, model_config, folder, device, shard):
         misbehave()
         time.sleep(0.05)
     all_reduce()
-    return FaultyRunner(step_s=STEP_S)
+    capacity = replace(
+        ROOMY,
+        num_rows=config.max_running_requests or ROOMY.num_rows,
+        max_chunk=config.chunked_prefill_size or ROOMY.max_chunk,
+    )
+    return FaultyRunner(capacity, STEP_S)
 
 
 if __name__ == "__main__":

@@ -153,6 +153,10 @@ class Server(Client):
         """The state that rank 0 last wrote to the status file."""
         return self._status_path.read_text().split()[0]
 
+    @property
+    def leader_pid(self):
+        return int(self._status_path.read_text().split()[1])
+
     def rank(self, rank):
         def find():
             ranks = {p.environ().get("RANK"): p for p in filter(is_alive, self._find_descendants())}
