@@ -23,6 +23,15 @@ class Checkpoint:
                 raise ModelError(f"cannot read {path} ({error}); download it again") from error
             self._files |= dict.fromkeys(file.keys(), file)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def are_equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
+        for name in (first, second):
+            self.check(name, shape)
+        whole = [range(size) for size in shape]
+        return self.read(first, whole).equal(self.read(second, whole))
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._files:
             raise ModelError(

@@ -1,19 +1,23 @@
 """A checkpoint's config.json, checked and reduced to what the layers need."""
 
 import json
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.families import FAMILIES, Variant
 
-DTYPES = {"half": torch.float16, "float": torch.float32} | {
+TORCH_DTYPES = {"half": torch.float16, "float": torch.float32} | {
     name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+LAYER_FIELDS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +31,8 @@ class ModelConfig:
     norm_eps: float
     windows: tuple[int, ...]  # for each layer, the positions that a token sees; 0 for all
     variant: Variant
-    ties_embeddings: bool
+    embedding_name: str
+    head_name: str  # the same name, where the two are tied
     max_length: int
     dtype: torch.dtype
     source: Any  # Transformers' config, whose RoPE parameters its own functions interpret
@@ -67,10 +72,29 @@ def load_model_config(
         norm_eps=source.rms_norm_eps,
         windows=_find_windows(source, variant),
         variant=variant,
-        ties_embeddings=source.tie_word_embeddings,
+        embedding_name=EMBEDDING,
+        head_name=EMBEDDING if source.tie_word_embeddings else HEAD,
         max_length=_choose_max_length(source, context_length),
-        dtype=saved_dtype if dtype == "auto" else DTYPES[dtype],
+        dtype=saved_dtype if dtype == "auto" else TORCH_DTYPES[dtype],
         source=source,
+    )
+
+
+def widen_for_cpu(config: ModelConfig) -> ModelConfig:
+    """float32, unless this processor has instructions for the model's type."""
+    is_native = config.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+    return config if is_native else replace(config, dtype=torch.float32)
+
+
+def check_tie(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """A tied matrix may be stored under either name, and a fine-tune may have untied the two."""
+    if config.head_name != config.embedding_name or HEAD not in checkpoint:
+        return config
+    if EMBEDDING not in checkpoint:
+        return replace(config, embedding_name=HEAD, head_name=HEAD)
+    shape = config.vocab_size, config.hidden_size
+    return (
+        config if checkpoint.are_equal(HEAD, EMBEDDING, shape) else replace(config, head_name=HEAD)
     )
 
 
@@ -81,13 +105,15 @@ def _read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
         raise ModelError(
             f"cannot read {path} ({error}); the model must be a Transformers checkpoint"
         ) from error
-    # Both generations of names in the older form, so that an override in either replaces its part.
+    if overrides.keys() & LAYER_FIELDS:  # Transformers derives the types from these again
+        fields.pop("layer_types", None)
+    # Both generations of RoPE's names in the older form, so that an override replaces its part.
     merged: dict[str, Any] = {}
-    for layer in (fields, dict(overrides)):
-        if rope := dict(layer.pop("rope_parameters", None) or {}):
-            theta = {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
-            merged |= {"rope_scaling": rope} | theta
-        merged |= layer
+    for layer in (fields, deepcopy(overrides)):  # Transformers writes into what it is given
+        rope = layer.pop("rope_parameters", None) or {}
+        if "rope_theta" in rope:
+            merged["rope_theta"] = rope.pop("rope_theta")
+        merged |= ({"rope_scaling": rope} if rope else {}) | layer
     return merged
 
 

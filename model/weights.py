@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -46,9 +45,8 @@ class Weights:
         self._targets += zip(slices, tensor.split(heights), strict=True)
         return tensor
 
-    def load(self, folder: Path, shows_progress: bool) -> None:
+    def load(self, checkpoint: Checkpoint, shows_progress: bool) -> None:
         """Read this rank's slices. Nothing is overwritten unless all of them are there."""
-        checkpoint = Checkpoint(folder)
         for piece, _ in self._targets:
             checkpoint.check(piece.name, piece.shape)
 

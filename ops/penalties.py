@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ops.dispatch import accelerated
-from ops.tables import Nodes, Places, RowTables, SamplingTables, sees
+from ops.tables import Nodes, Places, RowTables, SamplingTables, find_slots, sees
 
 
 @accelerated
@@ -31,7 +31,7 @@ def adjust_logits(
         start = int(settings.prompt_length[row])
         keys = torch.arange(start, max(start, int(places.end[place[node]])), device=logits.device)
         keys = keys[sees(keys, places.num_visible[place[node]], places.tree_mask[place[node]])]
-        slots = tables.pages[row, keys // page_size] * page_size + keys % page_size
+        slots = find_slots(tables.pages, rows[node], keys, page_size)
         tokens, count = tables.history[slots].unique(return_counts=True)
         seen, penalty = logits[node, tokens], settings.repetition_penalty[row]
         seen = torch.where(seen > 0, seen / penalty, seen * penalty)

@@ -61,6 +61,10 @@ class SamplingTables(NamedTuple):
     bias_values: Tensor  # [num_rows, max_biases] float32
 
 
+def find_slots(pages: Tensor, rows: Tensor, keys: Tensor, page_size: int) -> Tensor:
+    return pages[rows, keys // page_size] * page_size + keys % page_size
+
+
 def sees(keys: Tensor, num_visible: Tensor, tree_mask: Tensor) -> Tensor:
     """Whether each key is on a token's path; see `Places`."""
     bit = (keys - num_visible).clamp(0, 31)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ops.dispatch import accelerated
-from ops.tables import NO_TOKEN, Nodes, Places, RowTables
+from ops.tables import NO_TOKEN, Nodes, Places, RowTables, find_slots
 
 
 @accelerated
@@ -20,7 +20,7 @@ def place_tokens(inputs: Tensor, tables: RowTables, page_size: int, places: Plac
     length = tables.lengths[row]
     key = torch.where(is_live, length + offsets, 0)
     token = torch.where(in_tree, tables.tree_tokens[row, node], given * is_live)
-    slot = tables.pages[row, key // page_size] * page_size + key % page_size
+    slot = find_slots(tables.pages, row, key, page_size)
 
     depth, mask = torch.zeros_like(node), in_tree << node
     for _ in range(tables.tree_tokens.shape[1] - 1):

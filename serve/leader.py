@@ -24,7 +24,7 @@ from serve.loop import StepRunner, run_steps
 from serve.plan import Capacity
 from serve.request import Finish
 from serve.scheduler.scheduler import Scheduler
-from serve.startup import BuildRunner, Checkpoint, Place, load, prepare
+from serve.startup import BuildRunner, Place, Source, load, prepare
 from serve.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -49,15 +49,15 @@ class Leader:
         self._url = url = _url_of(listener)
         write_status("loading", url)
 
-        place, checkpoint = await prepare(config, world, watchdog)
+        place, source = await prepare(config, world, watchdog)
         stepper, (tokenizer, defaults) = await asyncio.gather(
-            load(config, world, place, checkpoint, build_runner),
-            asyncio.to_thread(_load_text, checkpoint.folders, config.trust_remote_code),
+            load(config, world, place, source, build_runner),
+            asyncio.to_thread(_load_text, source.folders, config.trust_remote_code),
         )
         self._engine = engine = _build_engine(config, stepper.runner)
         settings = public_settings(config) | {"port": listener.getsockname()[1]}
-        settings |= _resolve_settings(config, world, place, checkpoint, stepper.runner.capacity)
-        name, vocab_size = settings["served_model_name"], checkpoint.config.vocab_size
+        settings |= _resolve_settings(config, world, place, source, stepper.runner.capacity)
+        name, vocab_size = settings["served_model_name"], source.config.vocab_size
         self._http.attach(
             ServedModel(name, config.model_path, engine, tokenizer, vocab_size, defaults, settings)
         )
@@ -134,13 +134,13 @@ def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, Sa
 
 
 def _resolve_settings(
-    config: Config, world: World, place: Place, checkpoint: Checkpoint, capacity: Capacity
+    config: Config, world: World, place: Place, source: Source, capacity: Capacity
 ) -> dict[str, Any]:
     """What start-up made of the options that it may work out."""
     return {
         "served_model_name": config.served_model_name or config.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
-        "dtype": str(checkpoint.config.dtype).removeprefix("torch."),
+        "dtype": str(source.config.dtype).removeprefix("torch."),
         "context_length": capacity.max_length,
         "device": place.device.type,
         "tp_size": world.size,

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Protocol
 
@@ -29,7 +28,6 @@ async def run_steps(
 ) -> None:
     """Run until a plan says stop, with up to `depth` steps in flight. Rank 0 has the engine."""
     in_flight: deque[asyncio.Future[PendingStep]] = deque()
-    waiter = ThreadPoolExecutor(1, "waiter")
     while True:
         plan = await (channel.send(engine.plan()) if engine else channel.receive())
         if plan.kind is Kind.STEP:
@@ -39,7 +37,7 @@ async def run_steps(
             is_done, wait = await in_flight.popleft()
             if engine:
                 await engine.outbox.deliver_until(is_done)
-            result = wait() if is_done() else await asyncio.wrap_future(waiter.submit(wait))
+            result = wait() if is_done() else await worker.wait(wait)
             if engine:
                 engine.commit(result)
         if engine and in_flight:

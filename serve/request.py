@@ -25,7 +25,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}  # noqa: RUF012 (msgspec copies an empty default)
+    logit_bias: dict[int, float] = {}
     stop_tokens: frozenset[int] = frozenset()  # with the model's EOS ids, unless they are ignored
     top_logprobs: int | None = None  # None: no logprobs; 0: only the chosen token's
 

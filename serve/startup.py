@@ -19,7 +19,7 @@ from launch.store import check_same, connect_store, wait_for_key
 from launch.watchdog import Watchdog
 from launch.world import World
 from model.checkpoint import list_files
-from model.config import ModelConfig, load_model_config
+from model.config import ModelConfig, load_model_config, widen_for_cpu
 from model.sharding import Shard
 from serve.channel import Channel
 from serve.config import Config, flag_of
@@ -47,7 +47,7 @@ class Place(NamedTuple):
     groups: Groups
 
 
-class Checkpoint(NamedTuple):
+class Source(NamedTuple):
     folders: Folders
     config: ModelConfig
 
@@ -61,30 +61,31 @@ class Stepper(NamedTuple):
     depth: int
 
 
-async def prepare(config: Config, world: World, watchdog: Watchdog) -> tuple[Place, Checkpoint]:
+async def prepare(config: Config, world: World, watchdog: Watchdog) -> tuple[Place, Source]:
     """Start the device and the groups while the checkpoint downloads."""
     if config.tp_size not in (None, world.size):
         raise LaunchError(
             f"--tp is {config.tp_size}, but torchrun's world size is {world.size}. "
             "Leave --tp out, or make it the product of --nproc-per-node and --nnodes"
         )
-    return await asyncio.gather(
+    place, source = await asyncio.gather(
         _join(config, world, watchdog),
-        asyncio.to_thread(_open_checkpoint, config, world),
+        asyncio.to_thread(_open_source, config, world),
     )
+    if config.dtype == "auto" and place.device.type == "cpu":
+        source = source._replace(config=widen_for_cpu(source.config))
+    return place, source
 
 
 async def load(
-    config: Config, world: World, place: Place, checkpoint: Checkpoint, build_runner: BuildRunner
+    config: Config, world: World, place: Place, source: Source, build_runner: BuildRunner
 ) -> Stepper:
     """Build the runner, and wait until every rank has."""
     device, worker, groups = place
-    folder, shard = checkpoint.folders.model, Shard(world.rank, world.size, groups.compute)
+    folder, shard = source.folders.model, Shard(world.rank, world.size, groups.compute)
     if groups.lacks_peer_access:
         _suggest_replicas(_weight_files(config, folder), device)
-    runner = await worker.run(
-        partial(build_runner, config, checkpoint.config, folder, device, shard)
-    )
+    runner = await worker.run(partial(build_runner, config, source.config, folder, device, shard))
     store = await asyncio.to_thread(connect_store, world)
     await asyncio.to_thread(_wait_for_all_ranks, store, world)
     depth = 1 if config.disable_overlap_schedule else 2
@@ -108,7 +109,7 @@ async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
     return Place(device, worker, groups)
 
 
-def _open_checkpoint(config: Config, world: World) -> Checkpoint:
+def _open_source(config: Config, world: World) -> Source:
     store = connect_store(world)
     downloaded = f"downloaded/{world.local_ranks[0]}"
     if world.local_rank > 0:
@@ -125,7 +126,7 @@ def _open_checkpoint(config: Config, world: World) -> Checkpoint:
     if world.size > world.local_size:
         paths = [folders.model / "config.json", *_weight_files(config, folders.model)]
         check_same(store, world.rank, "model", fingerprint(paths))
-    return Checkpoint(folders, model_config)
+    return Source(folders, model_config)
 
 
 def _weight_files(config: Config, folder: Path) -> list[Path]:

@@ -20,6 +20,7 @@ class Worker:
     def __init__(self, device: torch.device) -> None:
         select_device = (lambda: torch.cuda.set_device(device)) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, "worker", select_device)
+        self._waiter = ThreadPoolExecutor(1, "waiter", select_device)
         self._last: Future[Any] = self._thread.submit(lambda: None)
 
     def run(self, call: Callable[[], T], *, is_quick: bool = False) -> asyncio.Future[T]:
@@ -34,6 +35,10 @@ class Worker:
             return done
         self._last = self._thread.submit(_call_after, self._last, call)
         return asyncio.wrap_future(self._last)
+
+    def wait(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        """Make a call that only waits for the device, beside those in order."""
+        return asyncio.wrap_future(self._waiter.submit(call))
 
 
 def _call_after(previous: Future[Any], call: Callable[[], T]) -> T:

@@ -2,6 +2,8 @@
 
 import torch
 
+from ops.tables import find_slots
+
 
 class ScriptedDrafter:
     """Proposes a tree whose first branch is wrong, and whose second is right for a varying depth.
@@ -24,9 +26,7 @@ class ScriptedDrafter:
 
     def _draft(self, row, tables):
         keys = torch.arange(int(tables.lengths[row]), device=tables.lengths.device)
-        slots = (
-            tables.pages[row, keys // self._page_size] * self._page_size + keys % self._page_size
-        )
+        slots = find_slots(tables.pages, row, keys, self._page_size)
         known = [*tables.history[slots].tolist(), int(tables.tree_tokens[row, 0])]
         script = next((script for script in self.scripts if script[: len(known)] == known), [])
         ahead = [*script[len(known) :], 1, 1, 1][:3]

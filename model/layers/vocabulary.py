@@ -14,11 +14,9 @@ class Vocabulary:
     def __init__(self, weights: Weights, config: ModelConfig, shard: Shard) -> None:
         self._shard, self._shares = shard, shard.split(config.vocab_size)
         shape, share = (config.vocab_size, config.hidden_size), self._shares[shard.rank]
-        self._embedding = self._head = weights.declare(
-            Slice("model.embed_tokens.weight", shape, share)
-        )
-        if not config.ties_embeddings:
-            self._head = weights.declare(Slice("lm_head.weight", shape, share))
+        self._embedding = self._head = weights.declare(Slice(config.embedding_name, shape, share))
+        if config.head_name != config.embedding_name:
+            self._head = weights.declare(Slice(config.head_name, shape, share))
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._shard.size == 1:

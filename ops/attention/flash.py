@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class FlashInferChunks:
     def __init__(self, geometry: Geometry, device: torch.device) -> None:
-        """Compiles with nvcc on the first use of a head size, which takes a minute or two."""
+        """Compiles with nvcc on first use, which takes a minute or two."""
         with warnings.catch_warnings(action="ignore"):
             import flashinfer
 
@@ -65,25 +65,24 @@ class FlashInferChunks:
             geometry.head_dim,
             geometry.page_size,
             causal=True,
-            window_left=max(geometry.windows) - 1,
             q_data_type=geometry.dtype,
         )
 
 
 def load_flashinfer(geometry: Geometry, device: torch.device) -> FlashInferChunks | None:
-    """None, with the reason in the log, where our Triton kernel has to serve long chunks too."""
-    if geometry.dtype.itemsize != 2 or geometry.head_dim not in (64, 128, 256):
-        reason = f"it has no kernel for heads of {geometry.head_dim} in {geometry.dtype}"
-    elif len(geometry.windows) > 1:
-        reason = "the model's layers differ in their windows"
-    else:
-        try:
-            return FlashInferChunks(geometry, device)
-        except Exception as error:  # a missing or mismatched nvcc fails in many ways
-            lines = str(error).strip().splitlines() or [""]
-            reason = f"{type(error).__name__}: {lines[0]}"
-    log.warning("FlashInfer is not used (%s); the Triton kernel serves long prompts", reason)
-    return None
+    """None where our Triton kernel serves long chunks too.
+
+    Each kind of head takes FlashInfer minutes to compile, so it gets only the kind that large
+    models have: 128 values of 16 bits, without a window.
+    """
+    if (geometry.dtype.itemsize, geometry.head_dim, geometry.windows) != (2, 128, {0}):
+        return None
+    try:
+        return FlashInferChunks(geometry, device)
+    except Exception as error:  # a missing or mismatched nvcc fails in many ways
+        reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        log.warning("FlashInfer is not used (%s); the Triton kernel serves long prompts", reason)
+        return None
 
 
 def _pinned(values: np.ndarray) -> Tensor:

@@ -64,8 +64,8 @@ class Attention(Protocol):
     def work_size(self, num_tokens: int) -> int:
         """The most integers that `plan` returns for a step of this size."""
 
-    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
-        """Divide a step's work. `num_tokens` includes padding."""
+    def plan(self, spans: Spans, num_tokens: int, load: Load | None = None) -> Plan:
+        """Divide a step's work. `num_tokens` includes padding. A trial may name the load."""
 
     def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
         """The function for the layers. A graph that captures it replays any plan of this load."""

@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.attention.interface import Attend, Geometry, Load, Plan, Spans
-from ops.tables import Places, sees
+from ops.tables import Places, find_slots, sees
+
+MAX_GATHERED_KEYS = 2**14  # for a batch, which has a copy of each row's keys
 
 
 class Group(NamedTuple):
@@ -28,18 +30,19 @@ class PlainAttention:
     def work_size(self, num_tokens: int) -> int:
         return 1 + num_tokens
 
-    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
+    def plan(self, spans: Spans, num_tokens: int, load: Load | None = None) -> Plan:
         return Plan(np.concatenate([[len(spans.width)], spans.width], dtype=np.int32), Load.HEAVY)
 
     def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
         ends, start = places.end.tolist(), 0
         alike = defaultdict(list)
         for width in work[1 : 1 + work[0]].tolist():
-            alike[width, (ends[start + width - 1] // 128).bit_length()].append(start)
+            alike[width, max(ends[start + width - 1].bit_length(), 7)].append(start)
             start += width
         groups = [
-            self._gather(work.new_tensor(starts)[:, None] + _arange(width, work), places)
-            for (width, _), starts in alike.items()
+            self._gather(batch[:, None] + _arange(width, work), places)
+            for (width, bits), starts in alike.items()
+            for batch in work.new_tensor(starts).split(max(MAX_GATHERED_KEYS >> bits, 1))
         ]
 
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
@@ -52,11 +55,11 @@ class PlainAttention:
         return attend
 
     def _gather(self, tokens: Tensor, places: Places) -> Group:
-        page_size, last = self._geometry.page_size, tokens[:, -1:]
+        last = tokens[:, -1:]
         keys = _arange(int(places.end[last].max()), tokens)
         # Past its end a row repeats its last key: an unwritten slot may hold NaN; 0 * NaN is NaN.
         read = keys.minimum(places.end[last] - 1)
-        slots = self._page_table[places.row[last], read // page_size] * page_size + read % page_size
+        slots = find_slots(self._page_table, places.row[last], read, self._geometry.page_size)
         each = tokens[:, None, :, None]
         seen = sees(keys, places.num_visible[each], places.tree_mask[each])
         masks = {

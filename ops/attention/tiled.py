@@ -39,14 +39,14 @@ class TiledAttention:
     def work_size(self, num_tokens: int) -> int:
         return items_offset(num_tokens) + ITEM_SIZE * max_parts(num_tokens)
 
-    def plan(self, spans: Spans, num_tokens: int, least: Load = Load.NARROW) -> Plan:
+    def plan(self, spans: Spans, num_tokens: int, load: Load | None = None) -> Plan:
         # The kernel stops at the true length. With a bound that is rounded up, a plan for a few
         # streams holds for many steps.
         rounded = align_keys(spans.length + spans.width) - spans.width
         spans = spans._replace(length=np.where(spans.width == 1, rounded, spans.length))
-        key = num_tokens, least, [column.tobytes() for column in spans]
+        key = num_tokens, load, [column.tobytes() for column in spans]
         if not self._last or self._last[0] != key:
-            self._last = key, self._plan(spans, num_tokens, least)
+            self._last = key, self._plan(spans, num_tokens, load)
         return self._last[1]
 
     def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
@@ -75,17 +75,20 @@ class TiledAttention:
 
         return attend
 
-    def _plan(self, spans: Spans, num_tokens: int, least: Load) -> Plan:
+    def _plan(self, spans: Spans, num_tokens: int, load: Load | None) -> Plan:
         geometry, first_keys = self._geometry, np.zeros_like(spans.length)
         if 0 not in geometry.windows:  # `length` is beyond the true one by a tree and a rounding
             reach = max(geometry.windows) + MAX_TREE_WIDTH + KEY_ALIGNMENT
             first_keys = np.maximum(spans.length - reach, 0)
         narrow = self._tiling(narrow_tile(geometry, num_tokens))
         runs = find_runs(spans, first_keys, narrow.num_tokens, self._min_saving)
-        num_scores = geometry.num_heads * runs.count_wide_pairs()
-        wanted = max(least, (num_scores > 0) + (num_scores > MAX_LIGHT_SCORES))
-        loads = self.loads(num_tokens)
-        load = next((load for load in loads if load >= wanted), loads[-1])
+        if load is None:
+            num_scores = geometry.num_heads * runs.count_wide_pairs()
+            least, loads = (
+                (num_scores > 0) + (num_scores > MAX_LIGHT_SCORES),
+                self.loads(num_tokens),
+            )
+            load = next((load for load in loads if load >= least), loads[-1])
         wide = self._tiling(wide_tile(geometry, num_tokens, fills_gpu=load is Load.HEAVY))
         return Plan(plan_work(runs, num_tokens, narrow, wide), load)
 

@@ -102,14 +102,14 @@ def _find_prefixes(spans: Spans, min_saving: int) -> tuple[list[Tiles], Ints]:
         start = spans.start[first]
         width = spans.start[last] + spans.width[last] - start
         levels.append(Tiles(start, width, spans.row[first], covered[first], end_key))
-        run, member = _expand(last - first + 1)
+        run, member = expand(last - first + 1)
         covered[first[run] + member] = end_key[run]
     return levels, covered
 
 
 def _cut(rows: Tiles, num_tokens: int, is_causal: bool = False) -> Tiles:
     """Cut runs of tokens into tiles. A causal tile's keys go on through its own last token."""
-    run, index = _expand(-(-rows.width // num_tokens))
+    run, index = expand(-(-rows.width // num_tokens))
     offset = index * num_tokens
     tiles = _select(rows, run)
     width = np.minimum(tiles.width - offset, num_tokens)
@@ -129,14 +129,14 @@ def _split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> Ints:
     for start, width, row, first_key, end_key in layers:
         counts = -(-(end_key - first_key) // most_keys)
         size = align_keys(-(-(end_key - first_key) // counts))
-        tile, part = _expand(counts)
+        tile, part = expand(counts)
         columns = np.array([start, width, row, first_key, end_key, num_parts[start]], np.int32)
         columns = columns[:, tile]
         columns[3] += part * size[tile]
         np.minimum(columns[4], columns[3] + size[tile], out=columns[4])
         columns[5] += part
         items.append(columns)
-        tile, offset = _expand(width)
+        tile, offset = expand(width)
         num_parts[start[tile] + offset] += counts[tile]
     columns = np.concatenate(items, axis=1)
     return columns.T[np.argsort(columns[3] - columns[4], kind="stable")]
@@ -163,7 +163,7 @@ def _select(tiles: Tiles, which: np.ndarray) -> Tiles:
     return Tiles(*(column[which] for column in tiles))
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For counts [2, 3]: the owners [0, 0, 1, 1, 1] and the indices within them [0, 1, 0, 1, 2]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -7,13 +7,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
-from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile
+from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile, splits_in_halves
 
 GATE_BLOCK = 2048
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool = True) -> Tensor:
     tile = _choose_tile(hidden, len(weight), False, may_split)
+    if tile is None and may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
+        halves = hidden.unflatten(1, (2, -1)).transpose(0, 1)
+        return torch.bmm(halves, weight.unflatten(1, (2, -1)).permute(1, 2, 0))
     if tile is None:
         return F.linear(hidden, weight, bias)[None]
     dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
@@ -56,7 +59,8 @@ def _multiply(
     grid = triton.cdiv(width, tile.num_outputs), tile.num_parts
     launch(
         _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
-        tile.num_outputs // 8, tile.prefetch_bytes, tile.num_tokens, PRODUCT_HEIGHT, tile.num_inputs,
+        tile.num_outputs // 8, tile.prefetch_bytes,
+        tile.num_tokens, PRODUCT_HEIGHT, tile.num_inputs,
         IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
         num_stages=tile.num_stages,
     )  # fmt: skip

@@ -68,6 +68,12 @@ def product_tile(
     return ProductTile(tokens, outputs, inputs, num_parts, max(num_stages, 2), prefetch_bytes)
 
 
+def splits_in_halves(num_tokens: int, num_outputs: int, num_inputs: int) -> bool:
+    """cuBLAS would split such a product itself, and spend a kernel on adding the halves."""
+    is_deep = num_inputs >= max(3 * num_outputs, 8192) and num_inputs % 16 == 0
+    return is_deep and MAX_PRODUCT_TOKENS < num_tokens <= 384
+
+
 def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     """Few rows get few programs with long strides, which leaves fewer parts to merge."""
     num_sms = chip.current_chip().num_sms

@@ -2,12 +2,12 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from model.config import ModelConfig
+from model.checkpoint import Checkpoint
+from model.config import ModelConfig, check_tie
 from model.errors import ModelError
 from model.families.llama import Llama
 from model.sharding import Shard
@@ -35,8 +35,8 @@ def build_runner(
     drafter: Drafter | None = None,
 ) -> Runner:
     """Every rank calls this at the same time."""
-    if config.dtype == "auto" and device.type == "cpu" and not _is_fast_on_cpu(model_config.dtype):
-        model_config = replace(model_config, dtype=torch.float32)
+    checkpoint = None if config.load_format == "dummy" else Checkpoint(folder)
+    model_config = check_tie(model_config, checkpoint) if checkpoint else model_config
     geometry = _find_geometry(config, model_config, shard, drafter)
     device_bytes = free_bytes(device)
     try:
@@ -49,10 +49,10 @@ def build_runner(
         capacity = choose_capacity(
             config, model_config, geometry, shard, device, weights.num_bytes, device_bytes
         )
-        if config.load_format == "dummy":
-            weights.randomize(seed=shard.rank)
+        if checkpoint:
+            weights.load(checkpoint, shard.rank == 0 and log.isEnabledFor(logging.INFO))
         else:
-            weights.load(folder, shows_progress=shard.rank == 0 and log.isEnabledFor(logging.INFO))
+            weights.randomize(seed=shard.rank)
         table = RequestTable(capacity, device)
         attention = choose_attention(geometry, table.rows.pages)
         runner = Runner(model, shard, geometry, capacity, table, attention, drafter)
@@ -75,10 +75,6 @@ def build_runner(
             "more GPUs, or lower --mem-fraction-static if the weights alone fit"
         ) from error
     return runner
-
-
-def _is_fast_on_cpu(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
 
 
 def _find_geometry(

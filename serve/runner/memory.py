@@ -52,12 +52,13 @@ def choose_capacity(
 
     defaults = _choose_defaults(device, least(device_bytes))
     chunk = config.chunked_prefill_size or defaults.max_chunk
+    max_length = min(model.max_length, config.max_total_tokens or model.max_length)
     wanted = Capacity(
         num_rows=config.max_running_requests or defaults.num_rows,
         num_pages=0,
         page_size=config.page_size,
-        max_length=model.max_length,
-        max_chunk=model.max_length if chunk < 0 else chunk,
+        max_length=max_length,
+        max_chunk=max_length if chunk < 0 else chunk,
         max_width=geometry.max_width,
     )
     if device.type != "cuda":
@@ -79,7 +80,7 @@ def choose_capacity(
             f"the model does not fit: of {device_bytes / GIB:.1f} GiB free, a rank's weights take "
             f"{weight_bytes / GIB:.1f} and its steps {working_bytes / GIB:.1f}, which leaves no KV "
             "pool; use more GPUs, raise --mem-fraction-static if it is set, or lower "
-            "--max-running-requests and --chunked-prefill-size"
+            "--max-running-requests, --chunked-prefill-size or --context-length"
         )
     num_slots = num_pages * config.page_size
     return replace(

@@ -87,7 +87,7 @@ class Runner:
         return PendingStep(copies.is_done, wait)
 
     def prepare(
-        self, plan: StepPlan, num_tokens: int, least: Load = Load.NARROW
+        self, plan: StepPlan, num_tokens: int, load: Load | None = None
     ) -> Callable[[], None]:
         """Send a plan to the device, padded to `num_tokens`. Returns the launch of its layers."""
         self.table.update(plan)
@@ -96,7 +96,7 @@ class Runner:
         if self.long_chunks and num_tokens not in self.graph_sizes:
             others, wrap = self.long_chunks.take(spans, self.table.rows.pages)
             forward = partial(self._forward, wrap=wrap)
-        work, load = self.attention.plan(others, num_tokens, least)
+        work, load = self.attention.plan(others, num_tokens, load)
         self._inputs.write(plan, spans, work, num_tokens)
         return partial(forward, num_tokens, load)
 

@@ -13,14 +13,18 @@ from torch.distributed import ReduceOp
 
 from model.errors import ModelError
 from ops.attention.interface import Load
+from ops.attention.work import expand
 from serve.plan import ADMISSION, PAGE, ROW, Capacity, Kind, StepCosts, StepPlan
 from serve.runner.graphs import clip_sizes, pad
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
 MAX_EXCESS = 1.05  # of a graph's time over that of a larger one
-GRAPH_TOLERANCE = 0.01  # of the norm. Only the order of an all-reduce may differ.
+# Of the norm. Among more than two ranks, a graph may sum in another order and so round differently.
+GRAPH_TOLERANCE, REORDERED_TOLERANCE = 0.01, 0.25
 MIN_COST_MS = 1e-9
+# For timing attention: streams, a chunk's tokens, and the keys before either.
+GPU_PROBE, CPU_PROBE = (16, 256, 8192), (4, 32, 512)
 
 
 def trial_plan(
@@ -32,9 +36,9 @@ def trial_plan(
     admissions = np.zeros(len(rows), ADMISSION)
     admissions["row"], admissions["length"], admissions["top_logprobs"] = rows["row"], length, -1
     admissions["temperature"], admissions["top_p"], admissions["repetition_penalty"] = 1, 0.9, 1
-    pages_per_row = -(-(length + max(widths)) // capacity.page_size)
-    pages = np.zeros(len(rows) * pages_per_row, PAGE)
-    pages["row"], pages["index"] = np.divmod(np.arange(len(pages)), pages_per_row)
+    counts = -(-(length + rows["width"]) // capacity.page_size)
+    pages = np.zeros(counts.sum(), PAGE)
+    pages["row"], pages["index"] = expand(counts)
     pages["page"] = np.arange(len(pages)) % capacity.num_pages
     tokens = np.random.default_rng(0).integers(vocab_size, size=sum(widths), dtype=np.int32)
     return StepPlan(
@@ -67,7 +71,10 @@ class Trials:
     def run_largest_step(self) -> None:
         """Fail now, not under load, if it does not fit. It asks for logprobs too."""
         if self._is_gpu:
-            plan = self._plan(self._runner.capacity.max_step_tokens)
+            capacity = self._runner.capacity
+            num_long = min(-(-capacity.max_chunk // capacity.max_length), capacity.num_rows)
+            width = min(capacity.max_chunk // num_long, capacity.max_length)
+            plan = self._trial([1] * (capacity.num_rows - num_long) + [width] * num_long)
             plan.admissions["top_logprobs"] = 2
             self._runner.launch(plan).wait()
 
@@ -86,9 +93,10 @@ class Trials:
             torch.cuda.empty_cache()  # a capture cannot take back what the allocator has cached
             runner.forward.capture(self._expected, pool)
             runner.sampler.capture([(size,) for size in node_sizes], pool)
+        tolerance = GRAPH_TOLERANCE if runner.shard.size <= 2 else REORDERED_TOLERANCE
         for (size, load), expected in self._expected.items():
             error = (self._run(size, load) - expected).norm() / expected.norm()
-            if expected.isfinite().all() and not error <= GRAPH_TOLERANCE:
+            if expected.isfinite().all() and not error <= tolerance:
                 raise ModelError(
                     f"the CUDA graph for {size} tokens disagrees with eager execution (relative "
                     f"error {error:.3g}); pass --disable-cuda-graph, and report the GPU and driver"
@@ -113,9 +121,10 @@ class Trials:
         step_ms = np.interp(sizes, self._sizes, [*measured.values()])
         step_ms *= np.maximum(np.divide(sizes, last), 1)
 
-        num_rows = min(32 if self._is_gpu else 4, capacity.num_rows)
-        width = min(128 if self._is_gpu else 32, capacity.max_chunk, capacity.max_length // 2)
-        read_ms, pair_ms = self._time_attention([1] * num_rows), self._time_attention([width])
+        num_rows, width, length = GPU_PROBE if self._is_gpu else CPU_PROBE
+        width = min(width, capacity.max_chunk, (capacity.max_length + 1) // 2)
+        read_ms = self._time_attention([1] * min(num_rows, capacity.num_rows), length)
+        pair_ms = self._time_attention([width], length)
         return StepCosts(sizes, step_ms.tolist(), read_ms, pair_ms)
 
     def _plan(self, size: int, load: Load = Load.HEAVY) -> StepPlan:
@@ -140,10 +149,10 @@ class Trials:
         runner.sampler(min(size, runner.capacity.max_nodes))
         return torch.cat([output.flatten().float() for output in (*outputs, lengths)])
 
-    def _time_attention(self, widths: list[int]) -> float:
+    def _time_attention(self, widths: list[int], length: int) -> float:
         """Milliseconds for each pair of a new token and an earlier one."""
         runner = self._runner
-        length = min(4096 if self._is_gpu else 512, runner.capacity.max_length - max(widths))
+        length = min(length, runner.capacity.max_length - max(widths))
         size = pad(sum(widths), runner.graph_sizes)
         far, near = (self._time(runner.prepare(self._trial(widths, n), size)) for n in (length, 0))
         return max((far - near) / max(length * sum(widths), 1), MIN_COST_MS)

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -138,23 +139,26 @@ class Stream:
                     self.tokens += json.loads(line[6:])["choices"][0]["token_ids"]
 
 
-def fair_clock_s(server):
-    """Leaves out the time that rank 0 and the caller have waited for a core on a busy machine."""
-    threads = Path(f"/proc/{server.leader_pid}/task").glob("*/schedstat")
-    paths = [*threads, *Path("/proc/thread-self").glob("schedstat")]
-    return time.monotonic() - sum(int(path.read_text().split()[1]) for path in paths) / 1e9
+def read_core_waits_ns(server):
+    """How long each of rank 0's threads, and the caller, has waited for a core."""
+    waits = Counter()
+    for thread in (*Path(f"/proc/{server.leader_pid}/task").iterdir(), Path("/proc/thread-self")):
+        with suppress(OSError):  # the thread has ended
+            waits[thread] = int((thread / "schedstat").read_text().split()[1])
+    return waits
 
 
 @contextmanager
 def probing(server, max_probe_s):
-    """/health must stay 200, and answer within that time."""
+    """/health must stay 200, and answer within that time, less what a busy machine withholds."""
     is_over = threading.Event()
 
     def probe():
         while not is_over.wait(0.02):
-            start_s = fair_clock_s(server)
+            waits, start_s = read_core_waits_ns(server), time.monotonic()
             assert server.health()[0] == 200
-            assert fair_clock_s(server) - start_s < max_probe_s
+            elapsed_s = time.monotonic() - start_s
+            assert elapsed_s - (read_core_waits_ns(server) - waits).total() / 1e9 < max_probe_s
 
     gc.disable()  # a collection here would pass for a slow answer
     probes = ThreadPoolExecutor(1).submit(probe)

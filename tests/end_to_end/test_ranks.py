@@ -1,6 +1,7 @@
 """Tensor parallelism on small random models, through torchrun and HTTP."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,6 +47,25 @@ def test_ranks_with_uneven_shares(tmp_path, family, num_heads, num_kv_heads, num
         assert worst_error(server, reference, random_prompts([1, 20, 100], 331)) < 2e-4
 
 
+def test_the_cache_the_overlap_and_the_draws_obey_their_flags(tmp_path):
+    reference = save_model(tmp_path, "qwen2")
+    flags = "--model", tmp_path, "--device=cpu", "--dtype=float32", "--random-seed=5"
+    (prompt,) = random_prompts([40])
+    outputs = []
+    for more, num_cached in (
+        ([], 32),
+        (["--disable-radix-cache", "--disable-overlap-schedule"], 0),
+    ):
+        with Server(*flags, *more, launcher=[sys.executable]) as server:
+            outputs.append([complete(server, prompt)[0] for _ in range(2)])
+            assert worst_error(server, reference, [prompt]) < 2e-4
+            with server.request("/v1/completions", {"prompt": prompt}) as response:
+                usage = json.load(response)["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == num_cached
+    assert outputs[0] == outputs[1]
+    assert outputs[0][0] != outputs[0][1]
+
+
 def test_two_ranks_agree_on_every_token_and_length_of_their_trees(tmp_path):
     reference = save_model(tmp_path, "qwen2")
     flags = "--model", tmp_path, "--dtype=float32", "--chunked-prefill-size=30", "--page-size=4"
@@ -62,11 +82,12 @@ def test_two_ranks_agree_on_every_token_and_length_of_their_trees(tmp_path):
 
 
 @pytest.mark.gpu
-def test_two_ranks_over_nccl_with_graphs(tmp_path):
+@pytest.mark.parametrize("num_ranks", [2, 3])
+def test_ranks_over_nccl_with_graphs(tmp_path, num_ranks):
     reference = save_model(tmp_path, "qwen2", "cuda", torch.bfloat16, **WIDE)
     flags = "--model", tmp_path, "--max-total-tokens=32768", "--max-running-requests=64"
     graphs = "--cuda-graph-bs", 1, 4, 32, 256
-    with Server(*flags, *graphs, num_ranks=2, module="tests.end_to_end.one_card") as server:
+    with Server(*flags, *graphs, num_ranks=num_ranks, module="tests.end_to_end.one_card") as server:
         # The long prompt overflows a plan's first broadcast; between the rounds the ranks sleep.
         for lengths in ([7], [1, 20, 100, 5000, 33, 250]):
             assert worst_error(server, reference, random_prompts(lengths, 16384)) < 0.5

@@ -3,10 +3,11 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from model.config import load_model_config
 from model.errors import ModelError
-from tests.models import save_model
+from tests.models import save_model, worst_error
 from tests.offline import Offline, greedy, random_prompts
 
 
@@ -86,3 +87,35 @@ def test_dummy_weights_need_no_files_and_vary(folder):
         Offline(folder)
     replies = Offline(folder, load_format="dummy").generate(random_prompts([4, 5, 6]), greedy(4))
     assert len({tuple(reply.tokens) for reply in replies}) == 3
+
+
+def test_an_override_replaces_only_its_own_part(tmp_path):
+    save_model(tmp_path / "llama", "llama3")
+    config = load_model_config(
+        tmp_path / "llama", overrides={"rope_parameters": {"rope_theta": 9e5}}
+    )
+    assert [config.source.rope_parameters[key] for key in ("rope_type", "rope_theta")] == [
+        "llama3",
+        9e5,
+    ]
+
+    save_model(tmp_path / "qwen", "qwen2-windows")
+    overrides = {"num_hidden_layers": 3, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
+    assert load_model_config(tmp_path / "qwen", overrides=overrides).windows == (0, 24, 24)
+    assert overrides["rope_scaling"] == {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize("stored", ["the head alone", "a copy", "a trained head"])
+def test_a_tied_checkpoint_is_read_as_transformers_reads_it(tmp_path, stored):
+    tensors = {
+        name: value.clone() for name, value in save_model(tmp_path, "llama").state_dict().items()
+    }
+    if stored == "the head alone":
+        del tensors["model.embed_tokens.weight"]
+    elif stored == "a trained head":
+        tensors["lm_head.weight"][-1] += 1
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+
+    (reply,) = Offline(tmp_path).generate(random_prompts([9]), greedy(20))
+
+    assert worst_error(AutoModelForCausalLM.from_pretrained(tmp_path), reply) < 2e-4

@@ -64,11 +64,11 @@ def call_every_operation():
     cache, cos_sin = empty(2, 64, 4, 128), empty(64, 2, 64, dtype=torch.float32)
     norms = HeadNorms(empty(128), empty(128), 1e-6)
     rotate_and_store(empty(1, 64, 36 * 128), norms, cos_sin, places, cache)
-    for head_dim, dtype, window in ((128, torch.bfloat16, 0), (256, torch.float16, 4096)):
-        geometry = Geometry(28, 4, head_dim, dtype, frozenset({window}), 16, 4)
+    for head_dim, dtype, window, width in ((128, torch.bfloat16, 0, 1), (256, torch.half, 99, 4)):
+        geometry = Geometry(28, 4, head_dim, dtype, frozenset({window}), 16, width)
         attention = TiledAttention(geometry, tables.pages)
         cache = empty(2, 64, 4, head_dim, dtype=dtype)
-        for num_tokens, load in ((1, Load.NARROW), (64, Load.LIGHT), (64, Load.HEAVY)):
+        for num_tokens, load in ((1, Load.NARROW), (64, Load.LIGHT), (8, Load.HEAVY)):
             attend = attention.bind(tables.history, Places(*(p[:num_tokens] for p in places)), load)
             attend(empty(num_tokens, 28, head_dim, dtype=dtype), cache, window)
 

@@ -67,13 +67,14 @@ def test_the_kernel_matches_plain_attention(
 
 
 @pytest.mark.gpu
-def test_flashinfer_takes_long_chunks(randn, half, kernel_device):
+@pytest.mark.parametrize("page_size", [1, 16, 256])
+def test_flashinfer_takes_long_chunks(randn, half, kernel_device, page_size):
     from ops.attention.flash import load_flashinfer
     from ops.attention.tiled import TiledAttention
 
     rows = [Row(900), Row(333, 1501, True), Row(0, 7, True), Row(0, 1030, True), Row(5, 9, True)]
-    scene = Scene(rows, kernel_device, page_size=16)
-    geometry = Geometry(28, 4, 128, half, frozenset({0}), 16, 1)
+    scene = Scene(rows, kernel_device, page_size)
+    geometry = Geometry(28, 4, 128, half, frozenset({0}), page_size, 1)
     queries, cache = randn(scene.num_tokens, 28, 128, dtype=half), scene.cache(4, 128, half)
     others, wrap = load_flashinfer(geometry, kernel_device).take(scene.spans, scene.tables.pages)
     tiled = TiledAttention(geometry, scene.tables.pages)

@@ -6,7 +6,14 @@ from ops.norm import add_norm
 from ops.rope import HeadNorms, rotate_and_store
 from tests.ops.scene import Row, Scene, assert_twins_agree, run_twins
 
-SHAPES = [(1, 64, 1024), (5, 200, 528), (33, 72, 64), (100, 130, 320), (300, 64, 48)]
+SHAPES = [
+    (1, 64, 1024),
+    (5, 200, 528),
+    (33, 72, 64),
+    (100, 130, 320),
+    (300, 64, 48),
+    (130, 16, 8192),
+]
 
 
 @pytest.mark.parametrize(("num_tokens", "num_outputs", "num_inputs"), SHAPES)
@@ -17,7 +24,7 @@ def test_products(randn, half, num_tokens, num_outputs, num_inputs, has_bias):
     bias = randn(num_outputs, dtype=half) if has_bias else None
 
     (plain, _), (parts, _) = run_twins(linear, hidden, weight, bias)
-    torch.testing.assert_close(parts.sum(0).to(half), plain[0], atol=0.02, rtol=0.02)
+    torch.testing.assert_close(parts.float().sum(0).to(half), plain[0], atol=0.02, rtol=0.02)
     assert_twins_agree(linear, hidden, weight, bias, False, tolerance=0.02)
     assert_twins_agree(gated_linear, hidden, weight, bias, tolerance=0.03)
     if hidden.is_cuda or num_tokens < 128:  # torch widens a product's result only on a GPU

@@ -1,7 +1,7 @@
 """The GPU path in 16 bits against Transformers in float32.
 
-To stand in for an RTX 4090, run these again with LOCKSTEP_PORTABLE=1, which here also caps the card's
-memory at 24 GB.
+To stand in for an RTX 4090, run these again with LOCKSTEP_PORTABLE=1, which here also caps the
+card's memory at 24 GB.
 """
 
 import gc
@@ -75,7 +75,11 @@ def test_two_thousand_requests_in_a_small_pool(device, wide, has_graphs, monkeyp
     import triton
 
     folder, reference = wide
-    options = {"max_total_tokens": 24000, "schedule_conservativeness": 0}
+    options = {
+        "max_total_tokens": 24000,
+        "max_running_requests": 1024,
+        "schedule_conservativeness": 0,
+    }
     engine = Offline(folder, device, dtype="bfloat16", disable_cuda_graph=not has_graphs, **options)
     compiled = []
     monkeypatch.setattr(

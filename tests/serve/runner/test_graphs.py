@@ -1,0 +1,20 @@
+import pytest
+
+from serve.runner.graphs import DEFAULT_SIZES, choose_graph_sizes, pad
+
+
+@pytest.mark.parametrize(
+    ("request_counts", "max_requests", "max_width", "sizes"),
+    [
+        (None, None, 1, list(DEFAULT_SIZES)),
+        ((128, 1, 40), None, 4, [4, 160, 512]),
+        ((1, 40, 128), 50, 1, [1, 40, 50]),
+        (None, 5, 2, [1, 2, 4, 8, 10]),
+    ],
+)
+def test_the_flags_count_requests(request_counts, max_requests, max_width, sizes):
+    assert choose_graph_sizes(request_counts, max_requests, max_width) == sizes
+
+
+def test_a_step_pads_up_to_a_graph_if_there_is_one():
+    assert [pad(count, [2, 8]) for count in (1, 2, 3, 9)] == [2, 2, 8, 9]
