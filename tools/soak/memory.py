@@ -1,4 +1,4 @@
-"""The memory of the ranks and the GPUs over time."""
+"""The memory of the ranks, on the host and on their GPUs, over time."""
 
 import subprocess
 from collections import defaultdict
@@ -7,7 +7,7 @@ from statistics import median
 
 import psutil
 
-GPU_QUERY = ("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits")
+GPU_QUERY = ("nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
 
 
 class MemoryLog:
@@ -23,8 +23,11 @@ class MemoryLog:
             with suppress(psutil.NoSuchProcess):
                 sizes[name] = process.memory_info().rss / 2**20
         if self._has_gpu:
-            lines = subprocess.check_output(GPU_QUERY).split()
-            sizes |= {f"GPU {index}": float(line) for index, line in enumerate(lines)}
+            names = {process.pid: name for name, process in self._ranks.items()}
+            for line in subprocess.check_output(GPU_QUERY, text=True).splitlines():
+                pid, size = line.split(",")
+                if int(pid) in names:  # others may share the card
+                    sizes[f"{names[int(pid)]} GPU"] = float(size)
         for name, size in sizes.items():
             self._series_mib[name].append(size)
         return sizes
