@@ -22,6 +22,9 @@ def prepare_process(world: World, log_level: str) -> None:
     """Call before importing torch."""
     # torch's C++ warnings, such as those on a closed store, would bury a failure's first cause.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # On the CPU, oneDNN keeps code for each size of step: by default, close to a gigabyte of it.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     start_logging(world, logging.getLevelNamesMapping()[log_level.upper()])
     faulthandler.enable()
     faulthandler.register(STACKS_SIGNAL)

@@ -1,5 +1,6 @@
 """Matrix products. Weights are [num_outputs, num_inputs]."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,17 +14,25 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool 
     A product of few tokens fills a GPU only when its inner dimension is split. The operation that
     follows adds the parts as it reads them, which saves a kernel.
     """
-    return F.linear(hidden, weight, bias)[None]
+    return _multiply(hidden, weight, bias)[None]
 
 
 @accelerated
 def gated_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """silu(gate) * up, [num_tokens, width], from a weight that has the gate's rows, then up's."""
-    gate, up = F.linear(hidden, weight, bias).chunk(2, dim=-1)
+    gate, up = _multiply(hidden, weight, bias).chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 @accelerated
 def write_logits(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
     """The product, into contiguous float32 `logits`, [num_tokens, num_outputs]."""
-    logits.copy_(F.linear(hidden, weight))
+    logits.copy_(_multiply(hidden, weight, None))
+
+
+def _multiply(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For float32, torch would choose MKL, which is half as fast as oneDNN on AMD's processors."""
+    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+        return product
+    return F.linear(hidden, weight, bias)
