@@ -1,6 +1,6 @@
 """Print where a step's time goes: python -m tools.profile --step 32,1024,224 [server flags]
 
-Under torchrun it profiles rank 0 of a tensor-parallel model.
+Under torchrun it profiles every rank of a tensor-parallel model.
 """
 
 import argparse
@@ -137,8 +137,7 @@ def main() -> None:
         runner.cache.normal_()  # a GPU is faster on zeros than on real keys
     for shape in arguments.step:
         text = report(runner, model.vocab_size, shape)
-        if world.rank == 0:
-            print(text, end="\n\n", flush=True)
+        print(f"Rank {world.rank}: {text}" if world.size > 1 else text, end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
