@@ -52,6 +52,7 @@ MAX_INLINE_BODY_BYTES = 2**18
 MAX_INLINE_TEXT_BYTES = 1024
 MAX_INLINE_LOGPROBS = 256
 NUM_TEXT_THREADS = 4
+REQUESTS_PER_TURN = 16  # of the loop, so that steps are launched in the midst of a burst
 LISTEN_BACKLOG = 16384
 PROBE_TIMEOUT_S = 20.0
 CLOSE_TIMEOUT_S = 2.0
@@ -65,7 +66,7 @@ class HttpServer:
         self._created = int(time.time())
         # Not the loop's default executor: a step's result must never queue behind a long text.
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
-        self._turnstile = asyncio.Lock()
+        self._turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
         app = web.Application(middlewares=[self._guard], client_max_size=limits.MAX_BODY_BYTES)
         app.router.add_get("/health", self._report_health)
         app.router.add_get("/health_generate", self._probe_engine)
@@ -179,7 +180,7 @@ class HttpServer:
     async def _translate(
         self, data: bytes, body_type: type[Body], model: ServedModel
     ) -> tuple[Job, Reply]:
-        async with self._turnstile:  # one request to a turn of the loop: a burst delays no step
+        async with self._turnstile:
             await asyncio.sleep(0)
         is_long = len(data) > MAX_INLINE_BODY_BYTES
         body = await self._run(partial(parse, data, body_type), is_long)
