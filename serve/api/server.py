@@ -17,9 +17,9 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from serve.api import info, limits
-from serve.api.chat import ChatBody
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
+from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import ApiError
 from serve.api.generation import Generation
 from serve.api.job import Job
@@ -34,10 +34,6 @@ log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes it, and so might quote a key or a prompt.
 log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
-GENERATING_ROUTES: dict[str, type[Body]] = {
-    "/v1/completions": CompletionBody,
-    "/v1/chat/completions": ChatBody,
-}
 DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
     "/server_info": info.describe_server,
     "/get_server_info": info.describe_server,

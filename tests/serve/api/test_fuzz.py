@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from serve.api import prompts
+from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import BadField
 from serve.api.parsing import parse
-from serve.api.server import GENERATING_ROUTES
 from serve.plan import encode
 from serve.request import Request
 from serve.scheduler.scheduler import Scheduler

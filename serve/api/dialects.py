@@ -1,0 +1,10 @@
+"""The routes that generate, by the body that each takes."""
+
+from serve.api.chat import ChatBody
+from serve.api.completions import CompletionBody
+from serve.api.route import Body
+
+GENERATING_ROUTES: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+}
