@@ -25,9 +25,9 @@ class MemoryLog:
         if self._has_gpu:
             names = {process.pid: name for name, process in self._ranks.items()}
             for line in subprocess.check_output(GPU_QUERY, text=True).splitlines():
-                pid, size = line.split(",")
+                pid, mib = line.split(",")
                 if int(pid) in names:  # others may share the card
-                    sizes[f"{names[int(pid)]} GPU"] = float(size)
+                    sizes[f"{names[int(pid)]} GPU"] = float(mib)
         for name, size in sizes.items():
             self._series_mib[name].append(size)
         return sizes
