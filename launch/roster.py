@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from enum import Enum
 
@@ -16,6 +17,10 @@ from launch.world import World
 
 ENDING_KEY = "ending"
 UNSET = "null"
+ANSWER_S = 0.05  # for the store, in each tick
+AGREE_S = 2.0
+
+Answer = tuple[list[int], list[bytes], bytes]  # the dead, the beats and the ending
 
 
 class Phase(Enum):
@@ -50,21 +55,27 @@ class Roster:
         self.ending: Ending | None = None
         self.has_store = True
         self._world, self._store = world, store
+        self._asker = ThreadPoolExecutor(1, "roster")  # a frozen torchrun blocks whoever asks it
+        self._answer: Future[Answer] | None = None
+        self._asked_s = 0.0
         self._keys = [f"beat/{rank}" for rank in range(world.size)]
         for key in (*self._keys, ENDING_KEY):
             store.compare_set(key, "", UNSET)  # reading a missing key would block
 
-    def exchange(self, now_s: float, phase: Phase, step: int, notice: Notice | None) -> None:
-        """Publish this rank's beat and read the others'."""
-        # Look for the dead first: whatever they wrote before they went is then read below.
-        siblings = [rank for rank in self._world.local_ranks if rank in self.beats]
-        self.dead = [rank for rank in siblings if _is_dead(self.beats[rank].pid)]
+    def exchange(
+        self, now_s: float, phase: Phase, step: int, notice: Notice | None, patience_s: float
+    ) -> None:
+        """Publish this rank's beat and read the others'. A store that is silent counts as gone."""
         own_rank, own = self._world.rank, Beat(now_s, os.getpid(), phase, step, notice)
         if self.has_store:
+            if not self._answer:
+                self._answer, self._asked_s = self._asker.submit(self._swap, own), now_s
             try:
-                self._store.set(self._keys[own_rank], json.encode(own).decode())
-                *beats, ending = self._store.multi_get([*self._keys, ENDING_KEY])
+                (self.dead, beats, ending), self._answer = self._answer.result(ANSWER_S), None
                 self._take_in(now_s, beats, ending)
+            except TimeoutError:
+                self.has_store = now_s - self._asked_s < patience_s
+                self.heard_s[own_rank] = now_s
             except dist.DistError:
                 self.has_store = False
         if not self.has_store:
@@ -72,10 +83,11 @@ class Roster:
 
     def agree(self, ending: Ending) -> Ending | None:
         """The first ending that any rank proposed, or None if there is no store to ask."""
-        with suppress(dist.DistError):
+        with suppress(dist.DistError, TimeoutError):
             if self.has_store:
-                first = self._store.compare_set(ENDING_KEY, UNSET, json.encode(ending).decode())
-                return json.decode(first, type=Ending)
+                text = json.encode(ending).decode()
+                first = self._asker.submit(self._store.compare_set, ENDING_KEY, UNSET, text)
+                return json.decode(first.result(AGREE_S), type=Ending)
         return None
 
     def kill(self, rank: int) -> None:
@@ -87,6 +99,14 @@ class Roster:
                 process.send_signal(signal.SIGCONT)
                 time.sleep(0.1)
                 process.kill()
+
+    def _swap(self, own: Beat) -> Answer:
+        # Look for the dead first: whatever they wrote before they went is then read below.
+        siblings = [rank for rank in self._world.local_ranks if rank in self.beats]
+        dead = [rank for rank in siblings if _is_dead(self.beats[rank].pid)]
+        self._store.set(self._keys[self._world.rank], json.encode(own).decode())
+        *beats, ending = self._store.multi_get([*self._keys, ENDING_KEY])
+        return dead, beats, ending
 
     def _take_in(self, now_s: float, beats: list[bytes], ending: bytes) -> None:
         self.ending = json.decode(ending, type=Ending | None)

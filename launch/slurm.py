@@ -21,7 +21,7 @@ from pathlib import Path
 from launch.process import API_KEY_VARIABLE, start_logging
 from launch.status import read_status, write_at_once
 from launch.supervise import Supervisor
-from launch.world import ONE_NODE, World, torchrun_command
+from launch.world import ONE_NODE, World, escape, torchrun_command
 
 logger = logging.getLogger("launch.slurm")
 
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not os.environ.get(API_KEY_VARIABLE):
         os.environ[API_KEY_VARIABLE] = _share_key(folder / "api-key")
     port = options.port + int(os.environ["SLURM_LOCALID"]) if options.port else _find_free_port()
-    server = ["-m", options.module, f"--port={port}", *DEFAULT_FLAGS, *flags]
+    server = ["-m", options.module, f"--port={port}", *DEFAULT_FLAGS, *escape(flags)]
 
     for attempt in range(options.max_restarts + 1):
         if attempt:

@@ -35,21 +35,23 @@ class Supervisor:
         env = {**os.environ, STATUS_VARIABLE: str(self._status_path)}
         # In a session of its own, the command does not get a terminal's signals as well.
         child = os.posix_spawnp(command[0], command, env, setsid=True, setsigmask=self._shielded)
+        told = None
         while (exit_code := _reap(child)) is None:
             caught = signal.sigtimedwait(self._signals, TICK_S)
-            if caught and caught.si_signo != signal.SIGCHLD and not self.is_stopping:
-                self.is_stopping = True
-                self._drain(child)
+            self.is_stopping |= bool(caught and caught.si_signo != signal.SIGCHLD)
+            # A rank that torchrun has started anew must be told too.
+            if self.is_stopping and (target := self._find_target(child, told)) != told:
+                with suppress(ProcessLookupError):
+                    os.kill(told := target, DRAIN_SIGNAL)
             on_tick()
         if status := read_status(self._status_path):
             return status.state == "stopped"
-        return exit_code == 0 or self.is_stopping  # rank 0 is elsewhere, or never started
+        return exit_code == 0 or self.is_stopping  # no rank got as far as loading
 
-    def _drain(self, child: int) -> None:
+    def _find_target(self, child: int, told: int | None) -> int:
         """Any rank can start the job's drain. A torchrun without ranks dies of the same signal."""
         status = read_status(self._status_path)
-        with suppress(ProcessLookupError):
-            os.kill(status.pid if status else _find_rank(child) or child, DRAIN_SIGNAL)
+        return status.pid if status else told or _find_rank(child) or child
 
 
 def _find_rank(launcher: int) -> int | None:

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 TICK_S = 0.2
 SILENT_S = 3.0  # without a beat: the rank counts as frozen
 LOST_S = 6.0  # the same on another node, where a dead rank looks no different: the job ends
+STORE_LOST_S = 5.0  # without an answer from torchrun's store; sooner, as it silences every rank
 STALLED_S = 10.0  # without progress: the server stops calling itself healthy
 WIND_UP_S = 2.5  # for the ranks to stop after a drain's deadline
 EXIT_S = 2.0  # for the event loop to tell its clients of a failure
@@ -88,7 +89,10 @@ class Watchdog:
         if pulse.progress is None or pulse.progress != self._last_pulse.progress:
             self._progressed_s = self._now_s
         self._last_pulse = pulse
-        self._roster.exchange(self._now_s, self.phase, pulse.step, self._notices.current())
+        is_serving = self.phase is Phase.SERVING
+        patience_s = STORE_LOST_S if is_serving else self._patience_s(self._world.rank)
+        notice = self._notices.current()
+        self._roster.exchange(self._now_s, self.phase, pulse.step, notice, patience_s)
         if not self._roster.has_store:
             self._notices.note_torchrun_gone()
         return (

@@ -44,7 +44,12 @@ def torchrun_command(num_ranks: int, rendezvous: Sequence[str] = ONE_NODE) -> li
     return [*torchrun, *rendezvous, f"--nproc-per-node={num_ranks}"]
 
 
+def escape(arguments: Sequence[str]) -> list[str]:
+    """torchrun expands `$$` and `${local_rank}` in what it runs."""
+    return [argument.replace("$", "$$") for argument in arguments]
+
+
 def exec_torchrun(num_ranks: int) -> NoReturn:
     """Become a torchrun that runs this process's command line on each rank."""
-    command = ["--no-python", sys.executable, *sys.orig_argv[1:]]
+    command = ["--no-python", sys.executable, *escape(sys.orig_argv[1:])]
     os.execv(sys.executable, [*torchrun_command(num_ranks), *command])

@@ -12,6 +12,7 @@ from launch.errors import LaunchError
 from launch.notices import Notices
 from launch.process import exit_now
 from launch.roster import Ending, Phase, Roster
+from launch.status import write_status
 from launch.store import connect_store
 from launch.watchdog import Pulse, Watchdog
 from launch.world import World
@@ -34,6 +35,9 @@ async def _live(
     config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner
 ) -> Ending:
     """Do this rank's work until the watchdog gives the ending, which is the only way out."""
+    keeps_status = world.rank > 0 and world.local_rank == 0  # on rank 0's node, the leader does
+    if keeps_status:
+        write_status("following")
     if world.rank == 0:
         from serve.leader import Leader  # followers need no HTTP and no tokenizer
 
@@ -46,14 +50,16 @@ async def _live(
     task.cancel()
     if world.rank == 0:
         await leader.close(ending)
+    elif keeps_status:
+        write_status("failed" if ending.is_failure else "stopped")
     return ending
 
 
 async def _follow(
     config: Config, world: World, watchdog: Watchdog, build_runner: BuildRunner
 ) -> None:
-    place, checkpoint = await prepare(config, world, watchdog)
-    stepper = await load(config, world, place, checkpoint, build_runner)
+    place, source = await prepare(config, world, watchdog)
+    stepper = await load(config, world, place, source, build_runner)
     gc.freeze()
     watchdog.pulse = lambda: Pulse(stepper.channel.num_plans)
     watchdog.phase = Phase.SERVING

@@ -14,7 +14,7 @@ import pytest
 
 from serve.config import Config
 from serve.download import find_folders
-from tests.end_to_end.server import TORCHRUN, Server, free_port, torchrun, wait_until
+from tests.end_to_end.server import TORCHRUN, Server, free_port, is_alive, torchrun, wait_until
 from tests.end_to_end.streams import completion, open_stream
 
 slow = pytest.mark.slow
@@ -164,6 +164,20 @@ def test_no_rank_outlives_torchrun(launch, moment):
         assert server.status == "failed"
 
 
+def test_no_rank_waits_for_a_frozen_torchrun(launch):
+    server = launch()
+    ranks = server.rank(0), server.rank(1)
+    server.process.suspend()
+    try:
+        assert server.wait_for_state("stalled", 6)[0] == 503
+        wait_until(lambda: not any(map(is_alive, ranks)), 15)
+    finally:
+        server.process.resume()
+    (cause,) = server.causes
+    assert re.match(r"rank \d lost its torchrun", cause)
+    assert server.status == "failed"
+
+
 def test_sigterm_drains(launch):
     server = launch("--drain-timeout", 6)
     short, long = open_stream(server, 4), open_stream(server, 60)
@@ -300,7 +314,7 @@ def test_a_signal_on_another_node_drains_the_job(launch_nodes):
     first.wait_for_state("ready")
     stream = open_stream(first, 2)
     second.process.terminate()
-    wait_until(lambda: first.status == "stopped")
+    wait_until(lambda: first.status == second.status == "stopped")
     assert (stream.result(), first.causes + second.causes) == ("whole", [])
 
 

@@ -66,6 +66,18 @@ def test_the_cache_the_overlap_and_the_draws_obey_their_flags(tmp_path):
     assert outputs[0][0] != outputs[0][1]
 
 
+def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
+    reference = save_model(tmp_path, "qwen2")
+    reference.model.embed_tokens.weight[319] = torch.nan
+    reference.save_pretrained(tmp_path)
+    (prefix,) = random_prompts([40], vocab_size=319)
+    with Server("--model", tmp_path, "--device=cpu", "--dtype=float32", num_ranks=2) as server:
+        with server.request("/v1/completions", {"prompt": [*prefix, 319]}) as response:
+            assert (response.status, "not finite" in json.load(response)["message"]) == (500, True)
+        assert worst_error(server, reference, [prefix], logit_bias={319: -100}) < 2e-4
+        assert server.health()[0] == 200
+
+
 def test_two_ranks_agree_on_every_token_and_length_of_their_trees(tmp_path):
     reference = save_model(tmp_path, "qwen2")
     flags = "--model", tmp_path, "--dtype=float32", "--chunked-prefill-size=30", "--page-size=4"

@@ -29,3 +29,19 @@ def test_on_a_node_without_rank_0_the_drain_goes_to_another_rank(tmp_path):
         job.terminate()
     assert job.returncode == 0
     assert (tmp_path / "drained").exists()
+
+
+def test_a_server_that_restarts_during_a_stop_is_drained_too(tmp_path):
+    mark = "echo $1 $$ url > $LOCKSTEP_STATUS_FILE.new; mv $LOCKSTEP_STATUS_FILE{.new,}"
+    rank = f"mark() {{ {mark}; }}; trap 'mark stopped; exit' USR1; mark ready; "
+    rank += "for _ in $(seq $0); do sleep 0.05; done"
+    launcher = [
+        "bash",
+        "-c",
+        f'bash -c "$0" 0; touch {tmp_path}/crashed; sleep 1; bash -c "$0" 200',
+    ]
+    command = [sys.executable, "-m", "launch.supervise", *launcher, rank]
+    with subprocess.Popen(command, cwd=ROOT) as job:
+        wait_until((tmp_path / "crashed").exists)
+        job.terminate()
+    assert job.returncode == 0
