@@ -12,8 +12,9 @@ from serve.startup import _suggest_replicas
 
 
 def test_a_link_that_corrupts_a_sum_stops_the_launch(monkeypatch):
-    for name in ("init_process_group", "new_group", "broadcast", "all_reduce"):
+    for name in ("init_process_group", "broadcast", "all_reduce"):
         monkeypatch.setattr(dist, name, lambda *args, **options: None)
+    monkeypatch.setattr(dist, "new_group", lambda **options: dist.ProcessGroup(0, 2))
     with pytest.raises(LaunchError, match="wrong sum"):
         join_groups(World(size=2, local_size=2), torch.device("cpu"), dist.HashStore())
 
