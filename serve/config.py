@@ -12,6 +12,8 @@ from launch.process import API_KEY_VARIABLE
 
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", "llama3", "mistral", "deepseekv3")
+REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1")
 
 
 def _checked(
@@ -86,6 +88,12 @@ class Config:
     )
     json_model_override_args: dict[str, Any] = _model(  # noqa: RUF009 (it makes a field)
         dict, JSON_OBJECT, "a JSON object whose fields replace those of config.json"
+    )
+    tool_call_parser: str | None = _model(
+        None, _one_of(*TOOL_CALL_PARSERS), "the format of tool calls (default: by the template)"
+    )
+    reasoning_parser: str | None = _model(
+        None, _one_of(*REASONING_PARSERS), "the format of reasoning (default: by the template)"
     )
 
     host: str = _http("127.0.0.1", TEXT, "the address to listen on")
