@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -33,6 +34,7 @@ def _checked(
 
 
 TEXT = _checked(str, bool, "some text")
+HOST = _checked(str.lower, re.compile(r"[\w.-]+").fullmatch, "a host name without scheme or port")
 COUNT = _checked(int, lambda n: 0 < n < 2**31, f"an integer from 1 to {2**31 - 1}")
 INDEX = _checked(int, lambda n: n >= 0, "an integer of 0 or more")
 PORT = _checked(int, lambda n: 0 <= n < 2**16, "a port from 0 to 65535")
@@ -100,6 +102,9 @@ class Config:
     port: int = _http(30000, PORT, "the port to listen on; 0 takes a free one")
     api_key: str | None = _http(
         None, TEXT, f"the bearer token to require (default: ${API_KEY_VARIABLE})", repr=False
+    )
+    allowed_hosts: tuple[str, ...] = _http(
+        (), {**HOST, "nargs": "+"}, "sites whose pages may use the server, and its own other names"
     )
     max_queued_requests: int | None = _http(
         None, COUNT, "refuse requests while this many wait (default: bounded by memory)"

@@ -13,6 +13,7 @@ from launch.roster import Ending, Phase
 from launch.status import write_status
 from launch.watchdog import Pulse, Watchdog
 from launch.world import World
+from serve.api.access import Access
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
@@ -37,7 +38,7 @@ QUEUE_SHARE = 0.25  # of the memory that is free once the model has loaded
 class Leader:
     def __init__(self, config: Config, world: World, watchdog: Watchdog) -> None:
         self._config, self._world, self._watchdog = config, world, watchdog
-        self._http = HttpServer(self._health, config.api_key)
+        self._http = HttpServer(self._health, Access(config.api_key, config.allowed_hosts))
         self._url: str | None = None
         self._engine: Engine | None = None
 

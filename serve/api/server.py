@@ -1,12 +1,12 @@
-"""The HTTP server: its routes, who may use them, and its start and end."""
+"""The HTTP server: its routes, and its start and end."""
 
 import asyncio
-import hmac
 import logging
 import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from serve.api import info, limits
+from serve.api.access import Access, Address
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
 from serve.api.dialects import GENERATING_ROUTES
@@ -40,7 +41,6 @@ DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
     "/v1/loads": info.describe_loads,
     "/get_load": info.describe_load_for_router,
 }
-OPEN_PATHS = frozenset({"/health", "/health_generate"})
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 # Up to these sizes the work takes a millisecond at most, and stays on the loop.
@@ -55,9 +55,9 @@ CLOSE_TIMEOUT_S = 2.0
 
 
 class HttpServer:
-    def __init__(self, health: Callable[[], Health], api_key: str | None) -> None:
+    def __init__(self, health: Callable[[], Health], access: Access) -> None:
         self._health = health
-        self._api_key = api_key
+        self._access = access
         self._model: ServedModel | None = None
         self._created = int(time.time())
         # Not the loop's default executor: a step's result must never queue behind a long text.
@@ -83,6 +83,7 @@ class HttpServer:
 
     async def start(self, sock: socket.socket) -> None:
         """Listen on a bound socket. Until a model is attached, all but /health answer 503."""
+        self._access = replace(self._access, listener=Address(*sock.getsockname()[:2]))
         await self._runner.setup()
         await web.SockSite(self._runner, sock, backlog=LISTEN_BACKLOG).start()
 
@@ -97,7 +98,7 @@ class HttpServer:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            self._authorize(request)
+            self._access.check(request.path, request.headers)
             response = await handler(request)
         except ApiError as error:
             response = _error_response(error)
@@ -108,13 +109,6 @@ class HttpServer:
             response = _error_response(ApiError(500, "the server failed to handle the request"))
         await send(request, response)
         return response
-
-    def _authorize(self, request: web.Request) -> None:
-        if self._api_key and request.path not in OPEN_PATHS:
-            scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-            given, expected = (k.encode(errors="surrogateescape") for k in (key, self._api_key))
-            if not hmac.compare_digest(given, expected) or scheme.lower() != "bearer":
-                raise ApiError(401, "send the server's API key as a Bearer token")
 
     def _require_model(self) -> ServedModel:
         if self._model is None:

@@ -15,6 +15,7 @@ import torch
 import uvloop
 from huggingface_hub import snapshot_download
 
+from serve.api.access import Access
 from serve.api.sampling import load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
@@ -85,15 +86,17 @@ class Answer(NamedTuple):
 
 
 class Live:
-    def __init__(self, folder, tokenizer, api_key=None, is_attached=True):
+    def __init__(self, folder, tokenizer, is_attached=True, settings=(), **access):
         self.tokenizer = tokenizer
         self.runner = ScriptedRunner()
         self.scheduler = Scheduler(CAPACITY, self.runner.costs)
         self.engine = RecordingEngine(self.scheduler)
         self.health = Health("ready", "")
-        self.http = HttpServer(lambda: self.health, api_key)
+        self.http = HttpServer(lambda: self.health, Access(**access))
         defaults = load_sampling_defaults(folder, tokenizer)
-        self.model = ServedModel("org/smol", "root", self.engine, tokenizer, 49152, defaults)
+        self.model = ServedModel(
+            "org/smol", "root", self.engine, tokenizer, 49152, defaults, dict(settings)
+        )
         if is_attached:
             self.http.attach(self.model)
         self._socket = socket.create_server(("127.0.0.1", 0))
