@@ -106,6 +106,9 @@ class Config:
     allowed_hosts: tuple[str, ...] = _http(
         (), {**HOST, "nargs": "+"}, "sites whose pages may use the server, and its own other names"
     )
+    incremental_streaming_output: bool = _http(
+        False, SWITCH, "/generate streams what is new, and not everything so far"
+    )
     max_queued_requests: int | None = _http(
         None, COUNT, "refuse requests while this many wait (default: bounded by memory)"
     )

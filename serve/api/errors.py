@@ -21,5 +21,12 @@ class ApiError(Exception):
 
 
 class BadField(ApiError):
+    field: str
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(400, f"{field}: {problem}", field)
+        self.problem = problem
+
+
+class SchemaViolation(BadField):
+    """A field is missing or unknown, or its type or range is not the declared one."""

@@ -7,6 +7,8 @@ from importlib import metadata
 from serve.api.openai import Json
 from serve.api.served import ServedModel
 
+WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
+
 
 def describe_server(model: ServedModel) -> Json:
     capacity = model.engine.scheduler.capacity

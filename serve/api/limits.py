@@ -12,6 +12,7 @@ MAX_JOB_TOKENS = 2**24  # prompt tokens times n: each choice has its own copy
 MAX_CHARS_PER_TOKEN = 32  # a longer text than this allows is refused without being tokenized
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
+MAX_RID_CHARS = 256
 
 CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take what has been written
 IDLE_TIMEOUT_S = 120.0  # to send a request's headers; longer than proxies keep a connection

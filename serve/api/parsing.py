@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from serve.api.errors import BadField
+from serve.api.errors import BadField, SchemaViolation
 from serve.api.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_STRINGS, MAX_JSON_VALUES
 
 T = TypeVar("T")
@@ -80,13 +80,13 @@ def _find_outside_strings(data: bytes, wanted: bytes) -> tuple[NDArray[np.uint8]
     return marks[~(is_quote | np.logical_xor.accumulate(is_quote))], int(is_quote.sum()) // 2
 
 
-def _explain_mismatch(message: str) -> BadField:
+def _explain_mismatch(message: str) -> SchemaViolation:
     if match := LOCATED.fullmatch(message):
         where = "" if match["path"] == match["field"] else f" at {match['path']}"
-        return BadField(match["field"], match["problem"] + where)
+        return SchemaViolation(match["field"], match["problem"] + where)
     if match := MISSING.fullmatch(message):
-        return BadField(match[1], "is required")
-    return BadField("body", message)
+        return SchemaViolation(match[1], "is required")
+    return SchemaViolation("body", message)
 
 
 def _find_unrepresentable(data: bytes) -> str | None:

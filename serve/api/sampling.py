@@ -23,6 +23,7 @@ Temperature = Annotated[float, Meta(ge=0, le=1e6)]
 TopK = Annotated[int, Meta(ge=-1)]
 TopP = Annotated[float, Meta(gt=0, le=1)]
 MinP = Annotated[float, Meta(ge=0, le=1)]
+Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -52,7 +53,7 @@ class SamplingFields(Struct, kw_only=True):
     top_k: TopK | None = None
     top_p: TopP | None = None
     min_p: MinP | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: Seed | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None

@@ -22,6 +22,8 @@ from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
 from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import ApiError
+from serve.api.generate import GenerateBody
+from serve.api.generate_reply import render_error
 from serve.api.generation import Generation
 from serve.api.job import Job
 from serve.api.parsing import parse
@@ -72,6 +74,8 @@ class HttpServer:
             app.router.add_get(path, partial(self._describe, describe))
         for path, body_type in GENERATING_ROUTES.items():
             app.router.add_post(path, partial(self._generate, body_type))
+        for method in ("POST", "PUT"):
+            app.router.add_route(method, "/generate", partial(self._generate, GenerateBody))
         self._runner = web.AppRunner(
             app,
             handler_cancellation=True,
@@ -101,12 +105,13 @@ class HttpServer:
             self._access.check(request.path, request.headers)
             response = await handler(request)
         except ApiError as error:
-            response = _error_response(error)
+            response = _error_response(request, error)
         except web.HTTPClientError as error:
-            response = _error_response(ApiError(error.status, error.reason))
+            response = _error_response(request, ApiError(error.status, error.reason))
         except Exception:
             log.exception("%s failed", request.path)
-            response = _error_response(ApiError(500, "the server failed to handle the request"))
+            failure = ApiError(500, "the server failed to handle the request")
+            response = _error_response(request, failure)
         await send(request, response)
         return response
 
@@ -194,5 +199,6 @@ def _json_response(data: object, status: int = 200) -> web.Response:
     )
 
 
-def _error_response(error: ApiError) -> web.Response:
-    return _json_response(error.to_json(), error.status)
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
+    body = render_error(error) if request.path == "/generate" else error.to_json()
+    return _json_response(body, error.status)

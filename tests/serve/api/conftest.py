@@ -132,10 +132,10 @@ class Live:
         url = f"http://127.0.0.1:{self.address[1]}/v1"
         return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0)
 
-    def fetch(self, path, body=None, headers=()):
+    def fetch(self, path, body=None, headers=(), method=None):
         connection = http.client.HTTPConnection(*self.address, timeout=20)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, dict(headers))
+        connection.request(method or ("GET" if body is None else "POST"), path, data, dict(headers))
         with connection.getresponse() as response:
             answer = Answer(response.status, response.headers, response.read())
         connection.close()
@@ -155,10 +155,10 @@ class Live:
         client.connect(self.address)
         return client
 
-    def begin(self, version="1.1", **fields):
+    def begin(self, version="1.1", path="/v1/completions", **fields):
         """Send a completion request, and return its socket with nothing read."""
         body = json.dumps({"prompt": "Hello"} | fields)
-        head = f"POST /v1/completions HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}"
+        head = f"POST {path} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}"
         client = self.connect()
         client.sendall(f"{head}\r\n\r\n{body}".encode())
         return client
