@@ -11,6 +11,7 @@ from typing import Any
 
 from launch.process import API_KEY_VARIABLE
 
+ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", "llama3", "mistral", "deepseekv3")
@@ -102,6 +103,12 @@ class Config:
     port: int = _http(30000, PORT, "the port to listen on; 0 takes a free one")
     api_key: str | None = _http(
         None, TEXT, f"the bearer token to require (default: ${API_KEY_VARIABLE})", repr=False
+    )
+    admin_api_key: str | None = _http(
+        None,
+        TEXT,
+        f"the token for flushing and aborting everything (default: ${ADMIN_KEY_VARIABLES[0]})",
+        repr=False,
     )
     allowed_hosts: tuple[str, ...] = _http(
         (), {**HOST, "nargs": "+"}, "sites whose pages may use the server, and its own other names"
@@ -203,6 +210,11 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         flags = [flag_of(option.name), *option.metadata["aliases"]]
         groups[option.metadata["group"]].add_argument(*flags, **argument)
     given = vars(parser.parse_args(arguments))
-    given.setdefault("api_key", os.environ.get(API_KEY_VARIABLE) or None)
+    given.setdefault("api_key", _read_key(API_KEY_VARIABLE))
+    given.setdefault("admin_api_key", _read_key(*ADMIN_KEY_VARIABLES))
     given.update({name: tuple(value) for name, value in given.items() if isinstance(value, list)})
     return Config(**given)
+
+
+def _read_key(*variables: str) -> str | None:
+    return next(filter(None, map(os.environ.get, variables)), None)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from serve.outbox import Outbox
 from serve.plan import Kind, StepPlan, StepResult
-from serve.request import Finish, Output, Request, Unavailable
+from serve.request import Finish, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
 
 # What a waiting request holds, with its connection, its text and its copies of the tokens.
@@ -45,6 +45,10 @@ class Engine:
         """The most tokens of prompt plus output that one request may have."""
         return self.scheduler.capacity.max_length
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.num_running or self.scheduler.num_waiting)
+
     def submit(self, requests: Sequence[Request]) -> None:
         """Accept all of the requests, or raise `Unavailable` and accept none."""
         if self._is_draining:
@@ -70,14 +74,15 @@ class Engine:
 
     def fail_all(self, finish: Finish) -> None:
         """End every request now, each with this last output."""
-        for request in self.scheduler.requests:
-            self.scheduler.remove(request)
-            self.outbox.post([(request, Output([], None, 0, finish))])
+        self._end(self.scheduler.requests, finish)
+
+    def end_named(self, rid: str, finish: Finish) -> None:
+        self._end([request for request in self.scheduler.requests if rid in request.rids], finish)
 
     def plan(self) -> StepPlan:
         if plan := self.scheduler.plan():
             return plan
-        return StepPlan(Kind.STOP if self._is_draining and not self._is_busy() else Kind.IDLE)
+        return StepPlan(Kind.STOP if self._is_draining and not self.is_busy else Kind.IDLE)
 
     def commit(self, result: StepResult) -> None:
         num_running = self.scheduler.num_running
@@ -97,7 +102,7 @@ class Engine:
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a scheduler that can plan nothing must not starve /health
-        while not (self._is_busy() or self._is_draining):
+        while not (self.is_busy or self._is_draining):
             self.is_idle = True
             self._has_work.clear()
             await self._has_work.wait()
@@ -110,5 +115,5 @@ class Engine:
         fits = num_requests <= self._max_queued_requests and num_bytes <= self._max_queued_bytes
         return fits or not self.scheduler.num_waiting
 
-    def _is_busy(self) -> bool:
-        return bool(self.scheduler.num_running or self.scheduler.num_waiting)
+    def _end(self, requests: list[Request], finish: Finish) -> None:
+        self.outbox.post([(r, self.scheduler.cut_short(r, finish)) for r in requests])

@@ -38,7 +38,8 @@ QUEUE_SHARE = 0.25  # of the memory that is free once the model has loaded
 class Leader:
     def __init__(self, config: Config, world: World, watchdog: Watchdog) -> None:
         self._config, self._world, self._watchdog = config, world, watchdog
-        self._http = HttpServer(self._health, Access(config.api_key, config.allowed_hosts))
+        access = Access(config.api_key, config.admin_api_key, config.allowed_hosts)
+        self._http = HttpServer(self._health, access)
         self._url: str | None = None
         self._engine: Engine | None = None
 
@@ -137,10 +138,12 @@ def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, Sa
 def _resolve_settings(
     config: Config, world: World, place: Place, source: Source, capacity: Capacity
 ) -> dict[str, Any]:
-    """What start-up made of the options that it may work out."""
+    """What start-up made of the options that it may work out, and what kind of model it found."""
     return {
         "served_model_name": config.served_model_name or config.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
+        "model_type": source.config.source.model_type,
+        "architectures": source.config.source.architectures,
         "dtype": str(source.config.dtype).removeprefix("torch."),
         "context_length": capacity.max_length,
         "device": place.device.type,

@@ -40,7 +40,7 @@ class Logprobs(Struct, gc=False):
 class Finish(Struct, frozen=True):
     """Why a request ended. After "stop", the last token delivered is the stop token."""
 
-    reason: Literal["stop", "length", "error", "unavailable"]
+    reason: Literal["stop", "length", "abort", "error", "unavailable"]
     message: str = ""
 
 
@@ -61,6 +61,7 @@ class Request:
     sampling: Sampling
     deliver: Callable[[Output], None]  # called on the loop; must not block or raise
     choice: int = 0  # gives each choice of one seed its own random draws
+    rids: tuple[str, ...] = ()  # the names by which a client may abort it
 
 
 class Unavailable(Exception):

@@ -34,7 +34,7 @@ BuildRunner = Callable[[Config, ModelConfig, Path, torch.device, Shard], StepRun
 GPU_OPTIONS = ("base_gpu_id", "cuda_graph_bs", "cuda_graph_max_bs")
 NODE_OPTIONS = (  # these may differ between nodes
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir"),
-    *("host", "port", "api_key", "allowed_hosts"),
+    *("host", "port", "api_key", "admin_api_key", "allowed_hosts"),
     *("device", "tp_size", "base_gpu_id", "log_level"),
 )
 ONE_GPU_SHARE = 0.7  # of a GPU's memory: weights below it leave room for a KV pool

@@ -12,7 +12,7 @@ from serve.api.errors import ApiError
 
 Headers = Mapping[str, str]
 
-OPEN_PATHS = frozenset({"/health", "/health_generate"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
 
 
 class Address(NamedTuple):
@@ -23,17 +23,26 @@ class Address(NamedTuple):
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()  # in lower case
     listener: Address = Address("0.0.0.0", None)  # noqa: RUF009 (it is immutable)
 
     def check(self, path: str, headers: Headers) -> None:
-        if _presents(headers, self.api_key):
-            return  # a page that knows the key was given it
+        if _presents(headers, self.api_key) or _presents(headers, self.admin_key):
+            return  # a page that knows a key was given it
         if self.api_key and path not in OPEN_PATHS:
             raise ApiError(401, "send the server's API key as a Bearer token")
         if path != "/health" and (self._may_be_rebound(headers) or self._is_cross_origin(headers)):
             remedy = "name the site or host in --allowed-hosts, or use --api-key"
             raise ApiError(403, f"this request may come from a foreign web page: {remedy}")
+
+    def check_admin(self, headers: Headers) -> None:
+        """For what affects other clients. A key that is set counts on loopback too, for proxies."""
+        if self.admin_key and not _presents(headers, self.admin_key):
+            status = 403 if _presents(headers, self.api_key) else 401
+            raise ApiError(status, "send the server's admin key as a Bearer token")
+        if not (self.admin_key or self._is_local):
+            raise ApiError(403, "beyond loopback, this needs a server that has --admin-api-key")
 
     @property
     def _is_local(self) -> bool:

@@ -103,6 +103,8 @@ def render_error(error: ApiError) -> Json:
 def _render_finish(choice: Choice) -> Json:
     if choice.finish_reason == "stop":
         return {"type": "stop", "matched": choice.matched_stop}
+    if choice.finish_reason == "abort":
+        return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
     return {"type": "length", "length": choice.num_tokens}
 
 

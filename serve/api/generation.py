@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
@@ -20,11 +20,11 @@ FAILURE_STATUS = {"error": 500, "unavailable": 503}
 class Generation:
     """Entering submits the job's requests. Leaving, for any reason, aborts those that remain."""
 
-    def __init__(self, model: ServedModel, job: Job) -> None:
+    def __init__(self, model: ServedModel, job: Job, rids: Sequence[tuple[str, ...]] = ()) -> None:
         prompts = (prompt for prompt in job.prompts for _ in range(job.n))
         self.choices = [Choice(i, prompt, job, model.tokenizer) for i, prompt in enumerate(prompts)]
         self.on_news: Callable[[Choice], None] | None = None  # called in the step's own callback
-        self._engine, self._n = model.engine, job.n
+        self._engine, self._n, self._rids = model.engine, job.n, rids
         self._running: dict[Choice, Request] = {}
         self._ended = asyncio.Event()
         self._error: ApiError | None = None
@@ -51,9 +51,8 @@ class Generation:
 
     def _make_request(self, choice: Choice) -> Request:
         deliver = partial(self._deliver, choice)
-        return Request(
-            choice.prompt.tokens, choice.prompt.sampling, deliver, choice.index % self._n
-        )
+        prompt, rids = choice.prompt, self._rids[choice.index] if self._rids else ()
+        return Request(prompt.tokens, prompt.sampling, deliver, choice.index % self._n, rids)
 
     def _deliver(self, choice: Choice, output: Output) -> None:
         if choice not in self._running:

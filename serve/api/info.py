@@ -1,4 +1,4 @@
-"""What the server says of itself, in SGLang's formats: its settings and its load."""
+"""What the server says of itself, in SGLang's formats: its model, its settings and its load."""
 
 from datetime import UTC, datetime
 from functools import cache
@@ -8,6 +8,10 @@ from serve.api.openai import Json
 from serve.api.served import ServedModel
 
 WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
+MODEL_SETTINGS = (
+    *("tokenizer_path", "model_type", "architectures", "load_format"),
+    *("reasoning_parser", "tool_call_parser"),
+)
 
 
 def describe_server(model: ServedModel) -> Json:
@@ -20,6 +24,19 @@ def describe_server(model: ServedModel) -> Json:
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "max_req_input_len": capacity.max_length - 1,
         "internal_states": [_measure_load(model)],
+    }
+
+
+def describe_model(model: ServedModel) -> Json:
+    return {
+        **{name: model.settings.get(name) for name in MODEL_SETTINGS},
+        "model_path": model.root,
+        "served_model_name": model.name,
+        "is_generation": True,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "preferred_sampling_params": None,
+        "weight_version": WEIGHT_VERSION,
     }
 
 

@@ -13,6 +13,7 @@ MAX_CHARS_PER_TOKEN = 32  # a longer text than this allows is refused without be
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256
 MAX_RID_CHARS = 256
+MAX_CONVERTED_LENGTH = 2**20  # characters for /tokenize, and ids for /detokenize
 
 CLIENT_TIMEOUT_S = 60.0  # to send a body, or to take what has been written
 IDLE_TIMEOUT_S = 120.0  # to send a request's headers; longer than proxies keep a connection

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -16,32 +16,49 @@ from aiohttp.typedefs import Handler
 from msgspec import Raw
 from msgspec.json import encode
 
-from serve.api import info, limits
+from serve.api import control, info, limits
 from serve.api.access import Access, Address
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
 from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import ApiError
 from serve.api.generate import GenerateBody
-from serve.api.generate_reply import render_error
+from serve.api.generate_reply import GenerateReply, render_error
 from serve.api.generation import Generation
 from serve.api.job import Job
 from serve.api.parsing import parse
 from serve.api.route import Body, Reply
 from serve.api.served import ServedModel
+from serve.api.tokens import DetokenizeBody, TokenizeBody
+from serve.engine import Engine
 from serve.health import Health
 
 T = TypeVar("T")
+Control = Callable[[web.Request, Engine, Access], Awaitable[web.Response]]
+Conversion = type[TokenizeBody] | type[DetokenizeBody]
 
 log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes it, and so might quote a key or a prompt.
 log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
+    "/model_info": info.describe_model,
+    "/get_model_info": info.describe_model,
     "/server_info": info.describe_server,
     "/get_server_info": info.describe_server,
     "/v1/loads": info.describe_loads,
     "/get_load": info.describe_load_for_router,
+}
+CONVERTING_ROUTES: dict[str, Conversion] = {
+    "/tokenize": TokenizeBody,
+    "/v1/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/v1/detokenize": DetokenizeBody,
+}
+CONTROLLING_ROUTES: dict[tuple[str, str], Control] = {
+    ("POST", "/abort_request"): control.abort_request,
+    ("GET", "/flush_cache"): control.flush_cache,
+    ("POST", "/flush_cache"): control.flush_cache,
 }
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -66,16 +83,7 @@ class HttpServer:
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
         self._turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
         app = web.Application(middlewares=[self._guard], client_max_size=limits.MAX_BODY_BYTES)
-        app.router.add_get("/health", self._report_health)
-        app.router.add_get("/health_generate", self._probe_engine)
-        app.router.add_get("/v1/models", self._list_models)
-        app.router.add_get("/v1/models/{name:.+}", self._show_model)
-        for path, describe in DESCRIBING_ROUTES.items():
-            app.router.add_get(path, partial(self._describe, describe))
-        for path, body_type in GENERATING_ROUTES.items():
-            app.router.add_post(path, partial(self._generate, body_type))
-        for method in ("POST", "PUT"):
-            app.router.add_route(method, "/generate", partial(self._generate, GenerateBody))
+        self._add_routes(app.router)
         self._runner = web.AppRunner(
             app,
             handler_cancellation=True,
@@ -86,7 +94,7 @@ class HttpServer:
         )
 
     async def start(self, sock: socket.socket) -> None:
-        """Listen on a bound socket. Until a model is attached, all but /health answer 503."""
+        """Listen on a bound socket. Until a model is attached, every route answers 503."""
         self._access = replace(self._access, listener=Address(*sock.getsockname()[:2]))
         await self._runner.setup()
         await web.SockSite(self._runner, sock, backlog=LISTEN_BACKLOG).start()
@@ -98,6 +106,23 @@ class HttpServer:
         """Stop listening, and give the open replies a moment to reach their clients."""
         await self._runner.cleanup()
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _add_routes(self, router: web.UrlDispatcher) -> None:
+        router.add_get("/health", self._report_health)
+        router.add_get("/ready", self._report_health)
+        router.add_get("/health_generate", self._probe_engine)
+        router.add_get("/v1/models", self._list_models)
+        router.add_get("/v1/models/{name:.+}", self._show_model)
+        for path, describe in DESCRIBING_ROUTES.items():
+            router.add_get(path, partial(self._describe, describe))
+        for path, conversion in CONVERTING_ROUTES.items():
+            router.add_post(path, partial(self._convert, conversion))
+        for (method, path), act in CONTROLLING_ROUTES.items():
+            router.add_route(method, path, partial(self._control, act))
+        for path, body_type in GENERATING_ROUTES.items():
+            router.add_post(path, partial(self._generate, body_type))
+        for method in ("POST", "PUT"):
+            router.add_route(method, "/generate", partial(self._generate, GenerateBody))
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -160,10 +185,19 @@ class HttpServer:
             "max_model_len": model.engine.max_length,
         }
 
+    async def _convert(self, conversion: Conversion, request: web.Request) -> web.Response:
+        model, data = self._require_model(), await read_body(request)
+        is_long = len(data) > MAX_INLINE_TEXT_BYTES
+        body = await self._run(lambda: encode(parse(data, conversion).answer(model)), is_long)
+        return web.Response(body=body, content_type="application/json")
+
+    async def _control(self, act: Control, request: web.Request) -> web.Response:
+        return await act(request, self._require_model().engine, self._access)
+
     async def _generate(self, body_type: type[Body], request: web.Request) -> web.StreamResponse:
         model = self._require_model()
         job, reply = await self._translate(await read_body(request), body_type, model)
-        generation = Generation(model, job)
+        generation = Generation(model, job, reply.rids if isinstance(reply, GenerateReply) else ())
         if reply.is_streamed:
             with generation:
                 return await EventStream(request, generation, reply).run()

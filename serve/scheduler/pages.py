@@ -17,7 +17,7 @@ class Lease:
 
 class PagePool:
     def __init__(self, num_pages: int, page_size: int, shares_prefixes: bool) -> None:
-        self._page_size = page_size
+        self._num_pages, self._page_size = num_pages, page_size
         self._shares_prefixes = shares_prefixes
         self._free = list(reversed(range(num_pages)))
         self._cache = RadixCache(page_size)
@@ -58,6 +58,13 @@ class PagePool:
         self.share(lease, tokens, length)
         self._free += lease.pages[lease.num_shared :]
         self._cache.let_go(lease.node)
+
+    def flush(self) -> bool:
+        """Empty the cache, unless some lease is open."""
+        if self.num_available < self._num_pages:
+            return False
+        self._free += self._cache.evict(self._cache.num_idle_pages)
+        return True
 
     def quarantine(self, lease: Lease) -> None:
         """Keep later requests from reading anything that this lease has read or written."""

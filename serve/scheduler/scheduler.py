@@ -83,6 +83,12 @@ class Scheduler:
             if sequence.seat and not sequence.seat.is_leaving:
                 self._vacate(sequence.seat)
 
+    def cut_short(self, request: Request, finish: Finish) -> Output:
+        """End a request that is present, and return its last output."""
+        num_cached_tokens = max(self._sequences[request].num_cached_tokens, 0)
+        self.remove(request)
+        return Output([], None, num_cached_tokens, finish)
+
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before the steps in flight are committed."""
         step = Step()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serve.config import Config, flag_of, parse_config
+from serve.config import Config, flag_of, parse_config, public_settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,11 +51,20 @@ def test_a_mistake_names_its_flag(line, capsys):
     assert line.split()[0] in capsys.readouterr().err.partition("error:")[2]
 
 
-def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_shown(monkeypatch):
-    monkeypatch.setenv("LOCKSTEP_API_KEY", "secret")
-    assert parse_config([]).api_key == "secret"
-    assert parse_config(["--api-key", "other"]).api_key == "other"
-    assert "secret" not in repr(parse_config([]))
+@pytest.mark.parametrize(
+    ("option", "variable"),
+    [
+        ("api_key", "LOCKSTEP_API_KEY"),
+        ("admin_api_key", "LOCKSTEP_ADMIN_API_KEY"),
+        ("admin_api_key", "SGLANG_ADMIN_API_KEY"),
+    ],
+)
+def test_a_key_comes_from_a_flag_or_a_variable_and_is_never_shown(monkeypatch, option, variable):
+    monkeypatch.setenv(variable, "secret")
+    config = parse_config([])
+    assert getattr(config, option) == "secret"
+    assert getattr(parse_config([flag_of(option), "other"]), option) == "other"
+    assert "secret" not in f"{config} {public_settings(config)}"
 
 
 def test_help_needs_no_torch():

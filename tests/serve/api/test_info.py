@@ -2,7 +2,9 @@
 
 import pytest
 
-PATHS = ["/server_info", "/get_server_info", "/v1/loads", "/get_load"]
+from serve.health import Health
+
+PATHS = ["/server_info", "/get_server_info", "/v1/loads", "/get_load", "/model_info"]
 
 
 def read_load(server):
@@ -33,6 +35,21 @@ def test_server_info_has_both_of_its_names(server):
     assert info == server.fetch("/get_server_info").json
     assert info["max_total_num_tokens"] == 16384 * 16
     assert info["internal_states"] == [read_load(server)]
+
+
+def test_model_info_has_both_of_its_names(launch):
+    server = launch(settings={"tokenizer_path": "words", "architectures": ["Llama"]})
+    info = server.fetch("/model_info").json
+    assert info == server.fetch("/get_model_info").json
+    expected = {"model_path": "root", "tokenizer_path": "words", "architectures": ["Llama"]}
+    assert info.items() >= (expected | {"is_generation": True}).items()
+
+
+def test_ready_needs_no_key_and_follows_the_health(launch):
+    server = launch(api_key="key")
+    assert server.fetch("/ready").status == 200
+    server.health = Health("draining", "")
+    assert server.fetch("/ready").status == 503
 
 
 @pytest.mark.parametrize("path", PATHS)

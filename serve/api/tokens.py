@@ -1,0 +1,87 @@
+"""POST /tokenize and /detokenize"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw, Struct, to_builtins
+from msgspec.json import encode
+
+from serve.api.chat import ChatBody
+from serve.api.errors import BadField
+from serve.api.limits import MAX_CHOICES, MAX_CONVERTED_LENGTH
+from serve.api.openai import Json
+from serve.api.parsing import parse
+from serve.api.prompts import LISTS_OF_IDS, decode_prompts, holds_text
+from serve.api.sampling import not_in_vocabulary
+from serve.api.served import ServedModel
+
+
+class TokenizeBody(Struct, kw_only=True):
+    prompt: str | list[str] | None = None
+    add_special_tokens: bool | None = None
+    messages: list[Any] | None = None
+    tools: list[Any] | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+
+    def answer(self, model: ServedModel) -> Json:
+        if (self.prompt is None) == (self.messages is None):
+            raise BadField("prompt", "exactly one of prompt and messages is required")
+        is_batch = isinstance(self.prompt, list)
+        if self.prompt is None:
+            lists = [self._encode_chat(model)]
+        else:
+            texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+            _check_size("prompt", texts, "characters")
+            lists = [self._encode_text(model, text) for text in texts]
+        counts = [len(tokens) for tokens in lists]
+        return {
+            "tokens": lists if is_batch else lists[0],
+            "count": counts if is_batch else counts[0],
+            "max_model_len": model.engine.max_length,
+        }
+
+    def _encode_text(self, model: ServedModel, text: str) -> list[int]:
+        if self.add_special_tokens is False:
+            return model.tokenizer.backend.encode_batch_fast([text], add_special_tokens=False)[
+                0
+            ].ids
+        return model.tokenizer.encode(text)
+
+    def _encode_chat(self, model: ServedModel) -> list[int]:
+        """The very prompt that a chat completion with these fields would get."""
+        given = {name: value for name, value in to_builtins(self).items() if value is not None}
+        job, _ = parse(encode(given | {"max_tokens": 0}), ChatBody).translate(model)
+        return job.prompts[0].tokens.tolist()
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    tokens: Raw
+    skip_special_tokens: bool | None = None
+
+    def answer(self, model: ServedModel) -> Json:
+        """SGLang's clients read `text`, and vLLM's `prompt`. Each has its own server's default."""
+        data, skips = bytes(self.tokens), self.skip_special_tokens
+        lists = self._read_ids(data, model.vocab_size)
+
+        def decode(skips: bool) -> str | list[str]:
+            texts = model.tokenizer.backend.decode_batch(lists, skip_special_tokens=skips)
+            return texts if LISTS_OF_IDS.match(data) else texts[0]
+
+        return {"text": decode(skips is not False), "prompt": decode(skips is True)}
+
+    @staticmethod
+    def _read_ids(data: bytes, vocab_size: int) -> list[list[Any]]:
+        if holds_text(data):
+            raise not_in_vocabulary("tokens", vocab_size)
+        arrays = decode_prompts(data, "tokens", vocab_size)
+        _check_size("tokens", arrays, "ids")
+        lists: list[list[Any]] = [list(ids) for ids in arrays]
+        if any(max(ids, default=0) >= vocab_size for ids in lists):
+            raise not_in_vocabulary("tokens", vocab_size)
+        return lists
+
+
+def _check_size(field: str, items: Sequence[Sequence[Any]], unit: str) -> None:
+    if len(items) > MAX_CHOICES or sum(map(len, items)) > MAX_CONVERTED_LENGTH:
+        raise BadField(field, f"exceeds {MAX_CHOICES} entries or {MAX_CONVERTED_LENGTH} {unit}")

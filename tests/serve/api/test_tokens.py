@@ -1,0 +1,50 @@
+"""/tokenize and /detokenize."""
+
+import pytest
+
+TEXT = "Hello, 世界!"
+
+
+@pytest.mark.parametrize("prefix", ["", "/v1"])
+def test_a_text_survives_the_round_trip(server, tokenizer, prefix):
+    tokens = tokenizer.encode(TEXT)
+    answer = server.fetch(f"{prefix}/tokenize", {"prompt": TEXT, "add_special_tokens": False})
+    assert answer.json == {"tokens": tokens, "count": len(tokens), "max_model_len": 65536}
+    answer = server.fetch(f"{prefix}/detokenize", {"tokens": tokens, "model": "any"})
+    assert answer.json == {"text": TEXT, "prompt": TEXT}
+
+
+def test_batches_and_empty_inputs(server):
+    batch = server.fetch("/tokenize", {"prompt": ["Hello", ""]}).json
+    assert batch["count"] == [1, 0]
+    assert server.fetch("/detokenize", {"tokens": batch["tokens"]}).json["text"] == ["Hello", ""]
+    assert server.fetch("/detokenize", {"tokens": []}).json["text"] == ""
+
+
+def test_messages_become_the_prompt_of_a_chat(server):
+    server.chat(max_tokens=1)
+    answer = server.fetch("/tokenize", {"messages": [{"role": "user", "content": "Hello"}]})
+    assert answer.json["tokens"] == server.engine.submitted[0].prompt.tolist()
+
+
+@pytest.mark.parametrize(
+    ("skips", "text", "prompt"),
+    [(None, "", "<|im_end|>"), (True, "", ""), (False, "<|im_end|>", "<|im_end|>")],
+)
+def test_special_tokens(server, tokenizer, skips, text, prompt):
+    body = {"tokens": [tokenizer.eos_token], "skip_special_tokens": skips}
+    assert server.fetch("/detokenize", body).json == {"text": text, "prompt": prompt}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
+        ("/tokenize", {"messages": [{"role": "nobody"}]}, "messages"),
+        *(("/detokenize", {"tokens": ids}, "tokens") for ids in ([-1], [49152], "a", None, [0.5])),
+    ],
+)
+def test_a_refusal_names_the_field(server, path, body, field):
+    answer = server.fetch(path, body)
+    assert (answer.status, answer.json["param"]) == (400, field)
