@@ -175,6 +175,7 @@ class Config:
         None, SEED, "fixes the seeds of requests that bring none (default: random)"
     )
     log_level: str = _operation("info", _one_of(*LOG_LEVELS), "the least severe messages to show")
+    enable_metrics: bool = _operation(False, SWITCH, "serve /metrics for Prometheus")
     watchdog_timeout: float = _operation(
         300.0, SECONDS, "seconds that requests may go without progress before the job stops"
     )

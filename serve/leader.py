@@ -13,6 +13,7 @@ from launch.roster import Ending, Phase
 from launch.status import write_status
 from launch.watchdog import Pulse, Watchdog
 from launch.world import World
+from serve.activity import keep_reporting
 from serve.api.access import Access
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.api.served import ServedModel
@@ -72,8 +73,10 @@ class Leader:
         logger.info("Ready at %s. Try:\n%s", url, _example_request(url, bool(config.api_key)))
 
         drain = asyncio.create_task(self._drain_when_told(engine, url))
+        reports = asyncio.create_task(keep_reporting(engine.scheduler))
         await run_steps(engine, *stepper)
         drain.cancel()
+        reports.cancel()
 
     async def close(self, ending: Ending) -> None:
         if self._engine:

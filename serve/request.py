@@ -1,8 +1,9 @@
 """A request, its sampling settings and its output events: what the API and the engine exchange."""
 
+import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -62,6 +63,7 @@ class Request:
     deliver: Callable[[Output], None]  # called on the loop; must not block or raise
     choice: int = 0  # gives each choice of one seed its own random draws
     rids: tuple[str, ...] = ()  # the names by which a client may abort it
+    arrival_s: float = field(default_factory=time.monotonic)
 
 
 class Unavailable(Exception):

@@ -12,7 +12,7 @@ from serve.api.errors import ApiError
 
 Headers = Mapping[str, str]
 
-OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready"})
+OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 
 
 class Address(NamedTuple):

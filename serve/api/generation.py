@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
@@ -11,6 +12,7 @@ from serve.api.errors import ApiError
 from serve.api.job import Job
 from serve.api.served import ServedModel
 from serve.request import Output, Request, Unavailable
+from serve.stats import RequestStats
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +22,18 @@ FAILURE_STATUS = {"error": 500, "unavailable": 503}
 class Generation:
     """Entering submits the job's requests. Leaving, for any reason, aborts those that remain."""
 
-    def __init__(self, model: ServedModel, job: Job, rids: Sequence[tuple[str, ...]] = ()) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        job: Job,
+        rids: Sequence[tuple[str, ...]] = (),
+        stats: RequestStats | None = None,
+    ) -> None:
         prompts = (prompt for prompt in job.prompts for _ in range(job.n))
         self.choices = [Choice(i, prompt, job, model.tokenizer) for i, prompt in enumerate(prompts)]
         self.on_news: Callable[[Choice], None] | None = None  # called in the step's own callback
         self._engine, self._n, self._rids = model.engine, job.n, rids
+        self._stats = stats or RequestStats()
         self._running: dict[Choice, Request] = {}
         self._ended = asyncio.Event()
         self._error: ApiError | None = None
@@ -60,6 +69,8 @@ class Generation:
         if output.finish and output.finish.reason in FAILURE_STATUS:
             self._fail(ApiError(FAILURE_STATUS[output.finish.reason], output.finish.message))
             return
+        if output.tokens and not choice.num_tokens:
+            self._stats.time_to_first_token.observe(self._measure_age_s(choice))
         try:
             choice.add(output)
             if self.on_news:
@@ -69,7 +80,7 @@ class Generation:
             self._fail(ApiError(500, "the output could not be rendered"))
             return
         if choice.finish_reason:
-            self._engine.abort(self._running.pop(choice))  # it knows nothing of stop strings
+            self._retire(choice)
             if not self._running:
                 self._end()
 
@@ -78,7 +89,21 @@ class Generation:
         self._end()
 
     def _end(self) -> None:
-        for request in self._running.values():
-            self._engine.abort(request)
-        self._running.clear()
+        for choice in list(self._running):
+            self._retire(choice)
         self._ended.set()
+
+    def _retire(self, choice: Choice) -> None:
+        stats = self._stats
+        stats.num_requests += 1
+        stats.num_prompt_tokens += len(choice.prompt.tokens)
+        stats.num_cached_tokens += choice.num_cached_tokens
+        stats.num_output_tokens += choice.num_tokens
+        if choice.finish_reason in (None, "abort"):
+            stats.num_aborted += 1
+        else:
+            stats.latency.observe(self._measure_age_s(choice))
+        self._engine.abort(self._running.pop(choice))  # it knows nothing of stop strings
+
+    def _measure_age_s(self, choice: Choice) -> float:
+        return time.monotonic() - self._running[choice].arrival_s

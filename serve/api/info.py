@@ -23,7 +23,7 @@ def describe_server(model: ServedModel) -> Json:
         "vocab_size": model.vocab_size,
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "max_req_input_len": capacity.max_length - 1,
-        "internal_states": [_measure_load(model)],
+        "internal_states": [measure_load(model)],
     }
 
 
@@ -44,12 +44,12 @@ def describe_loads(model: ServedModel) -> Json:
     return {
         "timestamp": datetime.now(UTC).isoformat(),
         "version": _find_version(),
-        "loads": [_measure_load(model)],
+        "loads": [measure_load(model)],
     }
 
 
 def describe_load_for_router(model: ServedModel) -> list[Json]:
-    load = _measure_load(model)
+    load = measure_load(model)
     return [
         {
             "dp_rank": 0,
@@ -60,7 +60,7 @@ def describe_load_for_router(model: ServedModel) -> list[Json]:
     ]
 
 
-def _measure_load(model: ServedModel) -> Json:
+def measure_load(model: ServedModel) -> Json:
     scheduler = model.engine.scheduler
     pool, capacity = scheduler.pool, scheduler.capacity
     num_used_pages = capacity.num_pages - pool.num_available

@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 from msgspec import Raw
 from msgspec.json import encode
 
-from serve.api import control, info, limits
+from serve.api import control, info, limits, metrics
 from serve.api.access import Access, Address
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
@@ -32,6 +32,7 @@ from serve.api.served import ServedModel
 from serve.api.tokens import DetokenizeBody, TokenizeBody
 from serve.engine import Engine
 from serve.health import Health
+from serve.stats import RequestStats
 
 T = TypeVar("T")
 Control = Callable[[web.Request, Engine, Access], Awaitable[web.Response]]
@@ -78,6 +79,7 @@ class HttpServer:
         self._health = health
         self._access = access
         self._model: ServedModel | None = None
+        self._stats = {is_streamed: RequestStats() for is_streamed in (False, True)}
         self._created = int(time.time())
         # Not the loop's default executor: a step's result must never queue behind a long text.
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
@@ -111,6 +113,7 @@ class HttpServer:
         router.add_get("/health", self._report_health)
         router.add_get("/ready", self._report_health)
         router.add_get("/health_generate", self._probe_engine)
+        router.add_get("/metrics", self._report_metrics)
         router.add_get("/v1/models", self._list_models)
         router.add_get("/v1/models/{name:.+}", self._show_model)
         for path, describe in DESCRIBING_ROUTES.items():
@@ -159,6 +162,13 @@ class HttpServer:
                 raise ApiError(503, f"no token came within {PROBE_TIMEOUT_S:g} s") from None
         return await self._report_health(request)
 
+    async def _report_metrics(self, request: web.Request) -> web.Response:
+        model = self._require_model()
+        if not model.settings.get("enable_metrics"):
+            raise ApiError(404, "start the server with --enable-metrics")
+        body = metrics.Metrics(model, self._stats).render()
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
     async def _describe(
         self, describe: Callable[[ServedModel], object], request: web.Request
     ) -> web.Response:
@@ -197,7 +207,8 @@ class HttpServer:
     async def _generate(self, body_type: type[Body], request: web.Request) -> web.StreamResponse:
         model = self._require_model()
         job, reply = await self._translate(await read_body(request), body_type, model)
-        generation = Generation(model, job, reply.rids if isinstance(reply, GenerateReply) else ())
+        rids = reply.rids if isinstance(reply, GenerateReply) else ()
+        generation = Generation(model, job, rids, self._stats[reply.is_streamed])
         if reply.is_streamed:
             with generation:
                 return await EventStream(request, generation, reply).run()

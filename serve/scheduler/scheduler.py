@@ -11,6 +11,7 @@ from serve.scheduler.budget import Backlog, Streams, predict_ms, prompt_budget
 from serve.scheduler.pages import Lease, PagePool
 from serve.scheduler.sequence import Seat, Sequence, StreamOrder
 from serve.scheduler.step import Step
+from serve.stats import StepStats
 
 # At a conservativeness of 1, admission leaves room for this share of the output still to come.
 OUTPUT_RESERVE = 0.3
@@ -42,6 +43,7 @@ class Scheduler:
         self.least_step_ms = 0.0  # predicted, for the step planned last
         self.num_preemptions = 0
         self.num_waiting_tokens = 0
+        self.stats = StepStats()
         self._costs = costs
         self._splits_prompts = splits_prompts
         self._reserve_share = min(1.0, OUTPUT_RESERVE * conservativeness)
@@ -119,6 +121,11 @@ class Scheduler:
                 output = Output(tokens, logprobs, sequence.num_cached_tokens, finish)
                 outputs.append((request, output))
         self.progress += len(outputs)
+        self.stats.count_step(
+            sum([len(output.tokens) for _, output in outputs]),
+            step.num_streams,
+            sum(map(len, result.tokens[: step.num_streams])),
+        )
         if step.unfinished_end > (last := step.seats[-1].sequence).furthest:
             self.progress += 1
             last.furthest = step.unfinished_end
@@ -225,6 +232,8 @@ class Scheduler:
         self._unfinished = sequence.seat = seat
         if sequence.num_cached_tokens < 0:
             sequence.num_cached_tokens = num_cached_tokens
+            request = sequence.request
+            self.stats.count_admission(request.arrival_s, len(request.prompt), num_cached_tokens)
         step.add_admission(seat)
         self._grow(step, seat, num_new_pages, 0)
         return seat
