@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from launch.process import API_KEY_VARIABLE
+from serve.foreign_flags import NO_SPECULATION, add_foreign_flags
 
 ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
@@ -46,11 +47,12 @@ FRACTION = _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1
 FACTOR = _checked(float, lambda x: 0 <= x < math.inf, "a number of 0 or more")
 SECONDS = _checked(float, lambda x: 0 < x <= 1e7, "seconds, above 0 and at most 1e7")
 JSON_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
+DRAFTER = _checked(str.upper, lambda name: name == "NONE", f"NONE ({NO_SPECULATION})")
 SWITCH = {"action": "store_true"}
 
 
-def _one_of(*choices: str, fold: Callable[[str], str] = str.lower) -> dict[str, Any]:
-    return {"type": fold, "choices": choices}
+def _one_of(*choices: str) -> dict[str, Any]:
+    return {"type": str.lower, "choices": choices}
 
 
 def _group(title: str) -> Callable[..., Any]:
@@ -91,6 +93,9 @@ class Config:
     )
     json_model_override_args: dict[str, Any] = _model(  # noqa: RUF009 (it makes a field)
         dict, JSON_OBJECT, "a JSON object whose fields replace those of config.json"
+    )
+    sampling_defaults: str = _model(
+        "model", _one_of("model", "openai"), "from generation_config.json, or neutral values"
     )
     tool_call_parser: str | None = _model(
         None, _one_of(*TOOL_CALL_PARSERS), "the format of tool calls (default: by the template)"
@@ -167,9 +172,7 @@ class Config:
         None, COUNT, "the largest of them (default: computed)", "--cuda-graph-max-bs-decode"
     )
 
-    speculative_algorithm: str = _speculation(
-        "NONE", _one_of("NONE", fold=str.upper), "how to draft tokens"
-    )
+    speculative_algorithm: str = _speculation("NONE", DRAFTER, "how to draft tokens")
 
     random_seed: int | None = _operation(
         None, SEED, "fixes the seeds of requests that bring none (default: random)"
@@ -184,10 +187,15 @@ class Config:
         25.0, SECONDS, "seconds that requests get to finish after a signal to stop"
     )
 
+    notices: tuple[str, ...] = field(default=(), repr=False)  # to log: flags that are not needed
+
+
+OPTIONS = [option for option in fields(Config) if option.metadata]
+
 
 def public_settings(config: Config) -> dict[str, Any]:
     """The options that a client may see: those that a `repr` shows."""
-    return {option.name: getattr(config, option.name) for option in fields(Config) if option.repr}
+    return {option.name: getattr(config, option.name) for option in OPTIONS if option.repr}
 
 
 def flag_of(option: str) -> str:
@@ -200,16 +208,18 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         prog="serve",
         usage="torchrun [--nproc-per-node N] -m serve [options]",
         description="Serve a language model over HTTP, tensor parallel across torchrun's ranks.",
+        epilog="SGLang's other flags are reported as not needed, or refused with an alternative.",
         argument_default=argparse.SUPPRESS,
     )
-    titles = dict.fromkeys(option.metadata["group"] for option in fields(Config))
+    titles = dict.fromkeys(option.metadata["group"] for option in OPTIONS)
     groups = {title: parser.add_argument_group(title) for title in titles}
-    for option in fields(Config):
+    for option in OPTIONS:
         argument = dict(option.metadata["argument"])
         if type(option.default) in (str, int, float):
             argument["help"] += f" (default: {option.default})"
         flags = [flag_of(option.name), *option.metadata["aliases"]]
         groups[option.metadata["group"]].add_argument(*flags, **argument)
+    add_foreign_flags(parser)
     given = vars(parser.parse_args(arguments))
     given.setdefault("api_key", _read_key(API_KEY_VARIABLE))
     given.setdefault("admin_api_key", _read_key(*ADMIN_KEY_VARIABLES))

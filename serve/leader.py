@@ -55,7 +55,7 @@ class Leader:
         place, source = await prepare(config, world, watchdog)
         stepper, (tokenizer, defaults) = await asyncio.gather(
             load(config, world, place, source, build_runner),
-            asyncio.to_thread(_load_text, source.folders, config.trust_remote_code),
+            asyncio.to_thread(_load_text, source.folders, config),
         )
         self._engine = engine = _build_engine(config, stepper.runner)
         settings = public_settings(config) | {"port": listener.getsockname()[1]}
@@ -129,13 +129,16 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, SamplingDefaults]:
+def _load_text(folders: Folders, config: Config) -> tuple[Tokenizer, SamplingDefaults]:
     try:
-        tokenizer = load_tokenizer(folders.tokenizer, trust_remote_code)
-        return tokenizer, load_sampling_defaults(folders.model, tokenizer)
+        tokenizer = load_tokenizer(folders.tokenizer, config.trust_remote_code)
+        defaults = load_sampling_defaults(folders.model, tokenizer)
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
+    if config.sampling_defaults == "openai":
+        return tokenizer, SamplingDefaults(eos_tokens=defaults.eos_tokens)
+    return tokenizer, defaults
 
 
 def _resolve_settings(

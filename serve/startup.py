@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from model.checkpoint import list_files
 from model.config import ModelConfig, load_model_config, widen_for_cpu
 from model.sharding import Shard
 from serve.channel import Channel
-from serve.config import Config, flag_of
+from serve.config import OPTIONS, Config, flag_of
 from serve.download import Folders, find_folders, fingerprint
 from serve.loop import StepRunner
 from serve.worker import Worker
@@ -69,6 +68,8 @@ async def prepare(config: Config, world: World, watchdog: Watchdog) -> tuple[Pla
             f"--tp is {config.tp_size}, but torchrun's world size is {world.size}. "
             "Leave --tp out, or make it the product of --nproc-per-node and --nnodes"
         )
+    for notice in config.notices:
+        logger.info("%s", notice)
     place, source = await asyncio.gather(
         _join(config, world, watchdog),
         asyncio.to_thread(_open_source, config, world),
@@ -101,7 +102,7 @@ async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
     elif unused := [name for name in GPU_OPTIONS if getattr(config, name)]:
         logger.info("Without a GPU these have no effect: %s", ", ".join(map(flag_of, unused)))
     store = await asyncio.to_thread(connect_store, world)
-    shared = [option.name for option in fields(Config) if option.name not in NODE_OPTIONS]
+    shared = [option.name for option in OPTIONS if option.name not in NODE_OPTIONS]
     flags = {flag_of(name): getattr(config, name) for name in shared} | {"--device": device.type}
     worker = Worker(device)
     await worker.run(partial(check_same, store, world.rank, "flags", flags))

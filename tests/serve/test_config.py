@@ -1,12 +1,13 @@
 import re
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from serve.config import Config, flag_of, parse_config, public_settings
+from serve.config import OPTIONS, Config, flag_of, parse_config, public_settings
+from serve.foreign_flags import HINTS, MISSING_FEATURES
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,7 +43,8 @@ def test_both_generations_of_names_mean_the_same():
         "--cuda-graph-bs 1 -2",
         "--json-model-override-args [1]",
         "--speculative-algorithm MAGIC",
-        "--lora-paths adapter",
+        "--allowed-hosts https://site.example",
+        "--no-such-flag",
     ],
 )
 def test_a_mistake_names_its_flag(line, capsys):
@@ -67,6 +69,32 @@ def test_a_key_comes_from_a_flag_or_a_variable_and_is_never_shown(monkeypatch, o
     assert "secret" not in f"{config} {public_settings(config)}"
 
 
+def test_hints_and_harmless_values_change_nothing_but_the_log():
+    line = "--attention-backend fa3 --enable-torch-compile --dp=1 --tp 2"
+    config = parse_config(line.split())
+    assert replace(config, notices=()) == parse_config(["--tp", "2"])
+    flags = [notice.partition(" is not needed: ")[0] for notice in config.notices]
+    assert flags == ["--attention-backend", "--enable-torch-compile", "--dp 1"]
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("--dp 2", "behind a router"),
+        ("--enable-dp-attention", "--tp"),
+        ("--nnodes 2", "torchrun"),
+        ("--kv-cache-dtype fp8_e5m2", "--dtype"),
+        ("--lora-paths a=b c=d", "merge the adapter"),
+        ("--speculative-algorithm EAGLE", "Leave out the --speculative flags"),
+    ],
+)
+def test_a_missing_feature_stops_the_launch_with_an_alternative(line, advice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_config(line.split())
+    message = capsys.readouterr().err.partition("error:")[2]
+    assert line.split()[0] in message and advice in message
+
+
 def test_help_needs_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "serve", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
@@ -76,4 +104,5 @@ def test_help_needs_no_torch():
 
 def test_every_option_is_documented():
     documented = set(re.findall(r"`(--[\w-]+)", (ROOT / "docs/options.md").read_text()))
-    assert {flag_of(option.name) for option in fields(Config)} <= documented
+    assert {flag_of(option.name) for option in OPTIONS} <= documented
+    assert {flag for row in (*HINTS, *MISSING_FEATURES) for flag in row.flags.split()} <= documented
