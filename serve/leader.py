@@ -13,6 +13,8 @@ from launch.roster import Ending, Phase
 from launch.status import write_status
 from launch.watchdog import Pulse, Watchdog
 from launch.world import World
+from serve.activity import keep_reporting
+from serve.api.access import Access
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
@@ -37,7 +39,8 @@ QUEUE_SHARE = 0.25  # of the memory that is free once the model has loaded
 class Leader:
     def __init__(self, config: Config, world: World, watchdog: Watchdog) -> None:
         self._config, self._world, self._watchdog = config, world, watchdog
-        self._http = HttpServer(self._health, config.api_key)
+        access = Access(config.api_key, config.admin_api_key, config.allowed_hosts)
+        self._http = HttpServer(self._health, access)
         self._url: str | None = None
         self._engine: Engine | None = None
 
@@ -52,7 +55,7 @@ class Leader:
         place, source = await prepare(config, world, watchdog)
         stepper, (tokenizer, defaults) = await asyncio.gather(
             load(config, world, place, source, build_runner),
-            asyncio.to_thread(_load_text, source.folders, config.trust_remote_code),
+            asyncio.to_thread(_load_text, source.folders, config),
         )
         self._engine = engine = _build_engine(config, stepper.runner)
         settings = public_settings(config) | {"port": listener.getsockname()[1]}
@@ -70,8 +73,10 @@ class Leader:
         logger.info("Ready at %s. Try:\n%s", url, _example_request(url, bool(config.api_key)))
 
         drain = asyncio.create_task(self._drain_when_told(engine, url))
+        reports = asyncio.create_task(keep_reporting(engine.scheduler))
         await run_steps(engine, *stepper)
         drain.cancel()
+        reports.cancel()
 
     async def close(self, ending: Ending) -> None:
         if self._engine:
@@ -124,22 +129,27 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _load_text(folders: Folders, trust_remote_code: bool) -> tuple[Tokenizer, SamplingDefaults]:
+def _load_text(folders: Folders, config: Config) -> tuple[Tokenizer, SamplingDefaults]:
     try:
-        tokenizer = load_tokenizer(folders.tokenizer, trust_remote_code)
-        return tokenizer, load_sampling_defaults(folders.model, tokenizer)
+        tokenizer = load_tokenizer(folders.tokenizer, config.trust_remote_code)
+        defaults = load_sampling_defaults(folders.model, tokenizer)
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
+    if config.sampling_defaults == "openai":
+        return tokenizer, SamplingDefaults(eos_tokens=defaults.eos_tokens)
+    return tokenizer, defaults
 
 
 def _resolve_settings(
     config: Config, world: World, place: Place, source: Source, capacity: Capacity
 ) -> dict[str, Any]:
-    """What start-up made of the options that it may work out."""
+    """What start-up made of the options that it may work out, and what kind of model it found."""
     return {
         "served_model_name": config.served_model_name or config.model_path,
         "tokenizer_path": config.tokenizer_path or config.model_path,
+        "model_type": source.config.source.model_type,
+        "architectures": source.config.source.architectures,
         "dtype": str(source.config.dtype).removeprefix("torch."),
         "context_length": capacity.max_length,
         "device": place.device.type,

@@ -1,4 +1,4 @@
-"""What the server says of itself, in SGLang's formats: its settings and its load."""
+"""What the server says of itself, in SGLang's formats: its model, its settings and its load."""
 
 from datetime import UTC, datetime
 from functools import cache
@@ -6,6 +6,12 @@ from importlib import metadata
 
 from serve.api.openai import Json
 from serve.api.served import ServedModel
+
+WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
+MODEL_SETTINGS = (
+    *("tokenizer_path", "model_type", "architectures", "load_format"),
+    *("reasoning_parser", "tool_call_parser"),
+)
 
 
 def describe_server(model: ServedModel) -> Json:
@@ -17,7 +23,20 @@ def describe_server(model: ServedModel) -> Json:
         "vocab_size": model.vocab_size,
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "max_req_input_len": capacity.max_length - 1,
-        "internal_states": [_measure_load(model)],
+        "internal_states": [measure_load(model)],
+    }
+
+
+def describe_model(model: ServedModel) -> Json:
+    return {
+        **{name: model.settings.get(name) for name in MODEL_SETTINGS},
+        "model_path": model.root,
+        "served_model_name": model.name,
+        "is_generation": True,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+        "preferred_sampling_params": None,
+        "weight_version": WEIGHT_VERSION,
     }
 
 
@@ -25,12 +44,12 @@ def describe_loads(model: ServedModel) -> Json:
     return {
         "timestamp": datetime.now(UTC).isoformat(),
         "version": _find_version(),
-        "loads": [_measure_load(model)],
+        "loads": [measure_load(model)],
     }
 
 
 def describe_load_for_router(model: ServedModel) -> list[Json]:
-    load = _measure_load(model)
+    load = measure_load(model)
     return [
         {
             "dp_rank": 0,
@@ -41,7 +60,7 @@ def describe_load_for_router(model: ServedModel) -> list[Json]:
     ]
 
 
-def _measure_load(model: ServedModel) -> Json:
+def measure_load(model: ServedModel) -> Json:
     scheduler = model.engine.scheduler
     pool, capacity = scheduler.pool, scheduler.capacity
     num_used_pages = capacity.num_pages - pool.num_available

@@ -15,6 +15,7 @@ import torch
 import uvloop
 from huggingface_hub import snapshot_download
 
+from serve.api.access import Access
 from serve.api.sampling import load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
@@ -85,15 +86,17 @@ class Answer(NamedTuple):
 
 
 class Live:
-    def __init__(self, folder, tokenizer, api_key=None, is_attached=True):
+    def __init__(self, folder, tokenizer, is_attached=True, settings=(), **access):
         self.tokenizer = tokenizer
         self.runner = ScriptedRunner()
         self.scheduler = Scheduler(CAPACITY, self.runner.costs)
         self.engine = RecordingEngine(self.scheduler)
         self.health = Health("ready", "")
-        self.http = HttpServer(lambda: self.health, api_key)
+        self.http = HttpServer(lambda: self.health, Access(**access))
         defaults = load_sampling_defaults(folder, tokenizer)
-        self.model = ServedModel("org/smol", "root", self.engine, tokenizer, 49152, defaults)
+        self.model = ServedModel(
+            "org/smol", "root", self.engine, tokenizer, 49152, defaults, dict(settings)
+        )
         if is_attached:
             self.http.attach(self.model)
         self._socket = socket.create_server(("127.0.0.1", 0))
@@ -129,10 +132,10 @@ class Live:
         url = f"http://127.0.0.1:{self.address[1]}/v1"
         return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0)
 
-    def fetch(self, path, body=None, headers=()):
+    def fetch(self, path, body=None, headers=(), method=None):
         connection = http.client.HTTPConnection(*self.address, timeout=20)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, dict(headers))
+        connection.request(method or ("GET" if body is None else "POST"), path, data, dict(headers))
         with connection.getresponse() as response:
             answer = Answer(response.status, response.headers, response.read())
         connection.close()
@@ -152,10 +155,10 @@ class Live:
         client.connect(self.address)
         return client
 
-    def begin(self, version="1.1", **fields):
+    def begin(self, version="1.1", path="/v1/completions", **fields):
         """Send a completion request, and return its socket with nothing read."""
         body = json.dumps({"prompt": "Hello"} | fields)
-        head = f"POST /v1/completions HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}"
+        head = f"POST {path} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}"
         client = self.connect()
         client.sendall(f"{head}\r\n\r\n{body}".encode())
         return client
