@@ -26,6 +26,7 @@ from launch.world import ONE_NODE, World, escape, torchrun_command
 logger = logging.getLogger("launch.slurm")
 
 DEFAULT_FLAGS = ("--host=0.0.0.0", "--drain-timeout=120")  # the scripts' --signal comes in time
+KEY_FLAGS = ("--ap", "--ad")  # --api-key and --admin-api-key, however they are shortened
 RENDEZVOUS_PORTS = range(20000, 29500)  # below those that the kernel hands out
 PORTS_PER_JOB = 19  # so that jobs with neighbouring ids do not meet
 RENDEZVOUS_TIMEOUT_S = 300
@@ -90,10 +91,9 @@ def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, list[st
     option("--port", type=int, help="of a node's first server (default: free ones)")
     option("--module", default="serve", help="the server's entry point (default: %(default)s)")
     option("--replicas", action="store_true", help="each task is a server of its own")
-    option("--api-key", help=argparse.SUPPRESS)
     options, flags = parser.parse_known_args(arguments)
-    if options.api_key is not None:
-        parser.error(f"other users can read a command line: set ${API_KEY_VARIABLE} instead")
+    if any(flag.startswith(KEY_FLAGS) for flag in flags):
+        parser.error(f"other users can read a command line: set ${API_KEY_VARIABLE} or its like")
     if options.max_restarts < 0:
         parser.error("--max-restarts must be 0 or more")
     if "SLURM_PROCID" not in os.environ:

@@ -182,7 +182,7 @@ class Config:
     watchdog_timeout: float = _operation(
         300.0, SECONDS, "seconds that requests may go without progress before the job stops"
     )
-    dist_timeout: float = _operation(600.0, SECONDS, "seconds that a collective waits for a rank")
+    dist_timeout: float = _operation(600.0, SECONDS, "seconds that the ranks may take to join")
     drain_timeout: float = _operation(
         25.0, SECONDS, "seconds that requests get to finish after a signal to stop"
     )

@@ -75,8 +75,13 @@ class Leader:
         drain = asyncio.create_task(self._drain_when_told(engine, url))
         reports = asyncio.create_task(keep_reporting(engine.scheduler))
         await run_steps(engine, *stepper)
-        drain.cancel()
         reports.cancel()
+        watchdog.pulse = lambda: Pulse(stepper.channel.num_plans)
+        # The engine is empty, but replies may still be on their way to slow readers.
+        replies = asyncio.create_task(self._http.wait_for_replies())
+        await asyncio.wait([replies, drain], return_when=asyncio.FIRST_COMPLETED)
+        replies.cancel()
+        drain.cancel()
 
     async def close(self, ending: Ending) -> None:
         if self._engine:

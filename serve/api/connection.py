@@ -19,13 +19,17 @@ SSE_HEADERS = {
 
 
 async def read_body(request: web.Request) -> bytes:
+    """Unlike `request.read`, this keeps no copy for the life of the request."""
+    body = bytearray()
     try:
         async with asyncio.timeout(limits.CLIENT_TIMEOUT_S):
-            return await request.read()
+            async for chunk in request.content.iter_any():
+                body += chunk
+                if len(body) > limits.MAX_BODY_BYTES:
+                    raise ApiError(413, f"the body exceeds {limits.MAX_BODY_BYTES} bytes")
+        return bytes(body)
     except TimeoutError:
         raise ApiError(408, f"the body took over {limits.CLIENT_TIMEOUT_S:g} s to arrive") from None
-    except web.HTTPRequestEntityTooLarge:
-        raise ApiError(413, f"the body exceeds {limits.MAX_BODY_BYTES} bytes") from None
     except web.RequestPayloadError:
         raise BadField("body", "does not match its encoding") from None
 

@@ -9,6 +9,7 @@ MAX_JSON_VALUES = 200_000  # in a field other than a prompt of token ids
 MAX_N = 128
 MAX_CHOICES = 2048  # prompts times n
 MAX_JOB_TOKENS = 2**24  # prompt tokens times n: each choice has its own copy
+MAX_KEPT_LOGPROBS = 2**22  # in a reply that is not streamed; about a gigabyte
 MAX_CHARS_PER_TOKEN = 32  # a longer text than this allows is refused without being tokenized
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 256

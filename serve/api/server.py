@@ -21,7 +21,7 @@ from serve.api.access import Access, Address
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
 from serve.api.dialects import GENERATING_ROUTES
-from serve.api.errors import ApiError
+from serve.api.errors import ApiError, BadField
 from serve.api.generate import GenerateBody
 from serve.api.generate_reply import GenerateReply, render_error
 from serve.api.generation import Generation
@@ -38,9 +38,11 @@ T = TypeVar("T")
 Control = Callable[[web.Request, Engine, Access], Awaitable[web.Response]]
 Conversion = type[TokenizeBody] | type[DetokenizeBody]
 
+MALFORMED = HttpProcessingError, web.RequestPayloadError
+
 log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes it, and so might quote a key or a prompt.
-log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], MALFORMED)))
 
 DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
     "/model_info": info.describe_model,
@@ -72,6 +74,7 @@ REQUESTS_PER_TURN = 16  # of the loop, so that steps are launched in the midst o
 LISTEN_BACKLOG = 16384
 PROBE_TIMEOUT_S = 20.0
 CLOSE_TIMEOUT_S = 2.0
+POLL_S = 0.05
 
 
 class HttpServer:
@@ -80,11 +83,12 @@ class HttpServer:
         self._access = access
         self._model: ServedModel | None = None
         self._stats = {is_streamed: RequestStats() for is_streamed in (False, True)}
+        self._num_open = 0
         self._created = int(time.time())
         # Not the loop's default executor: a step's result must never queue behind a long text.
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
         self._turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
-        app = web.Application(middlewares=[self._guard], client_max_size=limits.MAX_BODY_BYTES)
+        app = web.Application(middlewares=[self._count, self._guard])
         self._add_routes(app.router)
         self._runner = web.AppRunner(
             app,
@@ -103,6 +107,10 @@ class HttpServer:
 
     def attach(self, model: ServedModel) -> None:
         self._model = model
+
+    async def wait_for_replies(self) -> None:
+        while self._num_open:
+            await asyncio.sleep(POLL_S)
 
     async def close(self) -> None:
         """Stop listening, and give the open replies a moment to reach their clients."""
@@ -126,6 +134,14 @@ class HttpServer:
             router.add_post(path, partial(self._generate, body_type))
         for method in ("POST", "PUT"):
             router.add_route(method, "/generate", partial(self._generate, GenerateBody))
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._num_open += 1
+        try:
+            return await handler(request)
+        finally:
+            self._num_open -= 1
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -212,6 +228,7 @@ class HttpServer:
         if reply.is_streamed:
             with generation:
                 return await EventStream(request, generation, reply).run()
+        _check_kept_logprobs(job)
         await _complete(generation)
         is_long = sum(c.num_logprobs for c in generation.choices) > MAX_INLINE_LOGPROBS
         body = await self._run(partial(reply.whole, generation.choices), is_long)
@@ -229,6 +246,15 @@ class HttpServer:
 
     async def _run(self, call: Callable[[], T], is_long: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(call)) if is_long else call()
+
+
+def _check_kept_logprobs(job: Job) -> None:
+    """A reply that is not streamed holds all of its logprobs until it ends."""
+    samplings = [prompt.sampling for prompt in job.prompts]
+    counts = [s.max_tokens * (1 + s.top_logprobs) for s in samplings if s.top_logprobs is not None]
+    if job.n * sum(counts) > limits.MAX_KEPT_LOGPROBS:
+        too_many = f"allows over {limits.MAX_KEPT_LOGPROBS} logprobs in one reply"
+        raise BadField("max_tokens", f"{too_many}; lower it, or stream")
 
 
 async def _complete(generation: Generation) -> None:

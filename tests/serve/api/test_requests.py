@@ -219,3 +219,9 @@ def test_a_bad_default_names_its_file_and_field(tokenizer, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"top_p": 7}')
     with pytest.raises(ValueError, match=r"generation_config\.json.*top_p"):
         load_sampling_defaults(tmp_path, tokenizer)
+
+
+def test_a_whole_reply_may_not_hold_too_many_logprobs(server):
+    body = {"prompt": [1], "n": 128, "max_tokens": 32000, "logprobs": 20}
+    answer = server.complete(**body)
+    assert (answer.status, answer.json["param"]) == (400, "max_tokens")
