@@ -1,12 +1,14 @@
 """One sequence's output, turned into text and kept until a reply takes it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
 from serve.api.job import Job, Prompt
 from serve.request import Logprobs, Output
 from serve.text.detokenizer import Detokenizer
+from serve.text.output import OutputParser
+from serve.text.parts import Part
 from serve.text.stops import StopScanner
 from serve.text.tokenizer import Tokenizer
 
@@ -23,12 +25,14 @@ class Delta(Struct, gc=False):
     text: str
     tokens: list[int]
     scores: list[Scored] | None  # if logprobs were asked for
+    parts: Sequence[Part] = ()  # in place of the text, if the job has a syntax
 
 
 class Usage(Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Choice:
@@ -41,8 +45,11 @@ class Choice:
         self.matched_stop: int | str | None = None
         self.num_tokens = 0
         self.num_cached_tokens = 0
+        self.num_reasoning_tokens = 0
         self.has_news = self.finish_reason is not None
-        self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens)
+        markers = job.syntax.markers if job.syntax else ()
+        self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, markers)
+        self._parser = OutputParser(job.syntax) if job.syntax else None
         self._scanner = StopScanner(job.stops) if job.stops else None
         self._keeps_stop = job.keeps_stop
         self._num_chars = 0
@@ -56,7 +63,7 @@ class Choice:
         return 0 if top is None else self.num_tokens * (1 + top)
 
     def add(self, output: Output) -> None:
-        """Take in a step's tokens, up to the one that completes a stop string."""
+        """Take in a step's tokens, up to the one that completes a stop string or the only call."""
         self.has_news = True
         self.num_cached_tokens = output.num_cached_tokens
         finish = output.finish
@@ -73,14 +80,20 @@ class Choice:
         if finish:
             self._add_text(self._detokenizer.flush())
             if not self.finish_reason:
-                self._pieces.append(self._scanner.held if self._scanner else "")
                 self.finish_reason, self.matched_stop = finish.reason, stop_token
+                held = self._scanner.held if self._scanner else ""
+                if self._parser:
+                    self._parse(self._parser, held)
+                else:
+                    self._pieces.append(held)
 
     def take(self) -> Delta:
         delta = Delta("".join(self._pieces), self._tokens, self._scores)
         self._pieces, self._tokens, self.has_news = [], [], False
         if self._scores is not None:
             self._scores = []
+        if self._parser:
+            delta.parts = self._parser.take()
         return delta
 
     def _add_text(self, text: str) -> None:
@@ -90,7 +103,20 @@ class Choice:
             if scanner.matched:
                 self.finish_reason, self.matched_stop = "stop", scanner.matched
                 text += scanner.matched if self._keeps_stop else ""
-        self._pieces.append(text)
+        if self._parser:
+            self._parse(self._parser, text)
+        else:
+            self._pieces.append(text)
+
+    def _parse(self, parser: OutputParser, text: str) -> None:
+        was_reasoning = parser.is_reasoning
+        parser.feed(text)
+        if was_reasoning or parser.is_reasoning:
+            self.num_reasoning_tokens = self.num_tokens
+        if self.finish_reason or parser.is_done:
+            parser.finish()
+            if self.finish_reason in (None, "stop"):
+                self.finish_reason = "tool_calls" if parser.has_whole_calls else "stop"
 
 
 def count_usage(choices: Iterable[Choice]) -> Usage:
@@ -98,6 +124,7 @@ def count_usage(choices: Iterable[Choice]) -> Usage:
     usage, prompt = Usage(), None
     for choice in choices:
         usage.completion_tokens += choice.num_tokens
+        usage.reasoning_tokens += choice.num_reasoning_tokens
         if choice.prompt is not prompt:
             prompt = choice.prompt
             usage.prompt_tokens += len(prompt.tokens)

@@ -11,6 +11,7 @@ from serve.api.limits import MAX_CHARS_PER_TOKEN, MAX_CHOICES, MAX_JOB_TOKENS
 from serve.api.sampling import SamplingFields, not_in_vocabulary, resolve_sampling
 from serve.api.served import ServedModel
 from serve.request import Sampling
+from serve.text.output import Syntax
 from serve.text.stops import StopStrings
 
 
@@ -25,6 +26,7 @@ class Job(Struct, frozen=True):
     stops: StopStrings | None = None
     keeps_stop: bool = False
     skips_special_tokens: bool = True
+    syntax: Syntax | None = None  # with one, the output comes as parts instead of text
 
 
 def make_job(

@@ -35,6 +35,8 @@ class OpenAiFields(SamplingFields, kw_only=True):
 class OpenAiBody(OpenAiFields, kw_only=True):
     """Adds the fields that we know but do not support, so that none is silently ignored."""
 
+    supported: ClassVar[tuple[str, ...]] = ()  # those of them that a route does support
+
     audio: Any = None
     best_of: Any = None
     cache_salt: Any = None
@@ -67,7 +69,8 @@ class OpenAiBody(OpenAiFields, kw_only=True):
 
     def __post_init__(self) -> None:
         for field in UNSUPPORTED_FIELDS:
-            if (value := getattr(self, field)) and value not in NEUTRAL_VALUES.get(field, ()):
+            value = getattr(self, field)
+            if value and field not in self.supported and value not in NEUTRAL_VALUES.get(field, ()):
                 raise BadField(field, "is not supported")
 
 
@@ -117,12 +120,12 @@ class OpenAiReply(ABC):
     def event(self, choice: Choice) -> bytes:
         delta = choice.take()
         frame = self._frames.get(choice)
-        if frame and not choice.finish_reason:
+        if frame and not (choice.finish_reason or delta.parts):
             return encode(delta.text).join(frame) if delta.text else b""
         event = self._render_event(choice, delta)
         self._started.add(choice)
         has_extras = self._has_token_ids or self._options.continuous_usage_stats
-        if not (choice.finish_reason or has_extras) and delta.scores is None:
+        if not (frame or choice.finish_reason or has_extras) and delta.scores is None:
             sample = self._render_event(choice, Delta(PLACEHOLDER, [], None))
             before, _, after = sample.rpartition(encode(PLACEHOLDER))
             self._frames[choice] = (before, after)
@@ -167,7 +170,9 @@ def _render_usage(choices: Sequence[Choice]) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "reasoning_tokens": usage.reasoning_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -1,1 +1,1 @@
-"""Between text and tokens: chat templates, tokenizing, incremental decoding and stop strings."""
+"""Between text and tokens: chat templates, decoding, stop strings, reasoning and tool calls."""

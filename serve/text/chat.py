@@ -3,10 +3,15 @@
 import inspect
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import tokenizers
+
+Json = dict[str, Any]
+# From a template's source, the messages and the tools, to the messages that it is given.
+Adapter = Callable[[str, list[Json], list[Json]], list[Json]]
 
 # DeepSeek's turn markers have this shape, but are not declared special.
 TURN_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -26,26 +31,63 @@ class ChatTemplate:
         # As variables, these would steer Transformers, or even replace the template.
         self.reserved_names = frozenset({*parameters, "self", "messages", "conversations"})
 
-    def encode(self, messages: Sequence[dict[str, Any]], variables: Mapping[str, Any]) -> list[int]:
-        """The tokens that ask for the assistant's next turn. BOS is the template's to write."""
+    @property
+    def source(self) -> str:
+        """The template's text. Of several, the one that is used with tools."""
+        source = self._pretrained.chat_template or ""
+        if isinstance(source, dict):
+            return source.get("tool_use") or source.get("default", "")
+        return source
+
+    def encode(
+        self,
+        messages: Sequence[Json],
+        variables: Mapping[str, Any],
+        tools: Sequence[Json] = (),
+        adapt: Adapter | None = None,
+        continues: bool = False,
+    ) -> list[int]:
+        """The tokens that ask for the assistant's next turn, or for more of the last message.
+
+        BOS is the template's to write.
+        """
         if not self._pretrained.chat_template:
             raise TemplateError("this model has no chat template; use /v1/completions")
-        quoted = [self._quote(message) for message in messages]
+        quoted = [self._quote_message(message) for message in messages]
+        quoted_tools = [self._quote(tool) for tool in tools]
         try:
             text = self._pretrained.apply_chat_template(
-                quoted, add_generation_prompt=True, tokenize=False, **variables
+                adapt(self.source, quoted, quoted_tools) if adapt else quoted,
+                tools=quoted_tools or None,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateError(f"the model's chat template refused them: {error}") from error
+            reason = self._controls.unquote(str(error))
+            raise TemplateError(f"the model's chat template refused them: {reason}") from error
         return self._controls.encode(text)
 
-    def _quote(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] == "assistant":
-            return message
+    def _quote_message(self, message: Json) -> Json:
+        """A call's arguments are quoted too: they often repeat what a user or a tool wrote."""
+        is_own = message["role"] == "assistant"
         return {
-            key: self._controls.quote(value) if isinstance(value, str) else value
+            key: value if is_own and key != "tool_calls" else self._quote(value)
             for key, value in message.items()
         }
+
+    def _quote(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._controls.quote(value)
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(entry) for key, entry in value.items()}
+        return [self._quote(entry) for entry in value] if isinstance(value, list) else value
+
+
+@cache
+def reads_tools(template: str) -> bool:
+    return bool(re.search(r"\btools\b", template))
 
 
 class ControlTokens:
@@ -74,6 +116,9 @@ class ControlTokens:
 
     def quote(self, text: str) -> str:
         return self._name.sub(lambda match: self._mark + match[0], text)
+
+    def unquote(self, text: str) -> str:
+        return text.replace(self._mark, "")
 
     def encode(self, text: str) -> list[int]:
         if self._mark not in text:

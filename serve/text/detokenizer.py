@@ -1,5 +1,7 @@
 """Text from tokens, as they arrive."""
 
+from collections.abc import Sequence
+
 from tokenizers.decoders import DecodeStream
 
 from serve.text.tokenizer import Tokenizer
@@ -13,10 +15,15 @@ class Detokenizer:
 
     __slots__ = ("_backend", "_held", "_skipped", "_stream", "_tokenizer")
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special_tokens: bool, markers: Sequence[str] = ()
+    ) -> None:
+        """`markers` are never skipped."""
         self._tokenizer = tokenizer
         self._backend = tokenizer.backend
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
+        self._skipped = (
+            tokenizer.special_tokens_but(*markers) if skip_special_tokens else frozenset()
+        )
         self._stream = DecodeStream(tokenizer.anchor)
         self._held: tuple[int, ...] = ()  # the tokens that have not become text yet
 

@@ -15,6 +15,13 @@ class StopStrings:
         """The stop that starts first in `text`, and where."""
         return min(((text.find(s), s) for s in self._strings if s in text), default=None)
 
+    def measure(self, text: str) -> tuple[int, bool]:
+        """How much of `text` surely precedes any stop, and if a stop follows that."""
+        if self.initials.isdisjoint(text):
+            return len(text), False
+        found = self.find(text)
+        return (found[0], True) if found else (self.find_unfinished(text), False)
+
     def find_unfinished(self, text: str) -> int:
         """Where the longest tail starts that more text could make a stop; else the text's end."""
         for start, letter in enumerate(text):

@@ -31,6 +31,7 @@ class Tokenizer:
         # decoded behind these tokens.
         self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids
         self.token_bytes = cache(self._token_bytes)
+        self.special_tokens_but = cache(self._special_tokens_but)
         self._anchor_length = len(self.backend.decode(self.anchor))
         self._bos_text: str | None = pretrained.bos_token
 
@@ -43,6 +44,9 @@ class Tokenizer:
         """The text that `tokens` add to whatever precedes them."""
         text = self.backend.decode([*self.anchor, *tokens], skip_special_tokens=False)
         return text[self._anchor_length :]
+
+    def _special_tokens_but(self, *names: str) -> frozenset[int]:
+        return self.special_tokens.difference(map(self.backend.token_to_id, names))
 
     def _token_bytes(self, token: int) -> bytes:
         """The bytes that a token stands for, which may be part of a character."""

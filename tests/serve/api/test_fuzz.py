@@ -80,6 +80,14 @@ def test_any_conversation(server, conversation):
     check(server, GENERATING_ROUTES["/v1/chat/completions"], data)
 
 
+@seeded
+@given(st.dictionaries(st.sampled_from(["name", "description", "parameters"]), values), messages)
+def test_any_tool(server, function, message):
+    server.model.settings["tool_call_parser"] = "deepseekv3"
+    body = {"messages": [message], "tools": [{"function": {"name": "f"} | function}]}
+    check(server, GENERATING_ROUTES["/v1/chat/completions"], json.dumps(body).encode())
+
+
 ids = st.lists(st.integers(0, 2**32 - 1), max_size=8)
 
 

@@ -1,0 +1,68 @@
+"""How models mark their reasoning, and where a prompt leaves it."""
+
+import re
+
+from msgspec import Struct
+
+from serve.text.reader import Reader, Reading, Sink
+
+NEWLINES = re.compile(r"\n*")
+
+
+class ReasoningFormat(Struct, frozen=True):
+    opener: str = "<think>"
+    closer: str = "</think>"
+    is_implied: bool = False  # the output begins as reasoning, with or without the opener
+
+
+# By the names of --reasoning-parser. Without it, the first whose closer the template mentions.
+REASONING_FORMATS = {
+    "qwen3": ReasoningFormat(),
+    "qwen3-thinking": ReasoningFormat(is_implied=True),
+    "deepseek-r1": ReasoningFormat(is_implied=True),
+}
+
+
+class Reasoning(Struct, frozen=True):
+    """The reasoning that an output may begin with."""
+
+    format: ReasoningFormat
+    is_open: bool  # no opener is needed
+    is_continued: bool = False  # the prompt holds its first words
+
+    def read_opening(self, reader: Reader) -> Reading[bool]:
+        """Tell if there is any reasoning."""
+        if self.is_continued:
+            return True
+        if not ((yield from reader.accept(self.format.opener)) or self.is_open):
+            return False
+        yield from drop_newlines(reader)
+        return True
+
+    def read_body(self, reader: Reader, sink: Sink) -> Reading[None]:
+        yield from reader.pass_prose((self.format.closer,), sink)
+        yield from reader.drop(self.format.closer)
+
+
+def choose_reasoning_format(name: str | None, template: str) -> ReasoningFormat | None:
+    if name:
+        return REASONING_FORMATS[name]
+    return next(
+        (format for format in REASONING_FORMATS.values() if format.closer in template), None
+    )
+
+
+def expect_reasoning(format: ReasoningFormat, prompt_end: str, begun: str) -> Reasoning | None:
+    """What can follow a prompt. `begun` is what it holds of a turn that is continued."""
+    prompt_end = prompt_end.rstrip()
+    if prompt_end.endswith(format.opener):
+        return Reasoning(format, is_open=True)
+    if begun:
+        is_open = begun.rfind(format.opener) > begun.rfind(format.closer)
+        return Reasoning(format, is_open=True, is_continued=True) if is_open else None
+    return None if prompt_end.endswith(format.closer) else Reasoning(format, format.is_implied)
+
+
+def drop_newlines(reader: Reader) -> Reading[None]:
+    yield from reader.read_while(NEWLINES)
+    reader.release()
