@@ -1,5 +1,6 @@
 """The routes that generate, by the body that each takes."""
 
+from serve.api.anthropic.body import CountBody, MessagesBody
 from serve.api.chat import ChatBody
 from serve.api.completions import CompletionBody
 from serve.api.route import Body
@@ -7,4 +8,6 @@ from serve.api.route import Body
 GENERATING_ROUTES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }

@@ -17,7 +17,7 @@ from serve.scheduler.scheduler import Scheduler
 seeded = settings(
     derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
-MINIMAL = {"prompt": "a", "messages": [{"role": "user", "content": "a"}]}
+MINIMAL = {"prompt": "a", "max_tokens": 9, "messages": [{"role": "user", "content": "a"}]}
 
 edges = st.sampled_from([-1, 0, 1, 2, 1e-45, 0.5, 49151, 49152, 65535, 2**31, 2**63, 2**64, 1e39])
 texts = st.text(st.characters() | st.sampled_from('"\\[],\ud800'), max_size=6)
@@ -67,7 +67,7 @@ def test_any_values_in_any_fields(server, body_type):
 
 @pytest.mark.parametrize("body_type", GENERATING_ROUTES.values())
 @seeded
-@given(start=st.integers(0, 70), length=st.integers(0, 3), patch=st.binary(max_size=3))
+@given(start=st.integers(0, 86), length=st.integers(0, 3), patch=st.binary(max_size=3))
 def test_any_damage_to_the_bytes(server, body_type, start, length, patch):
     data = json.dumps(MINIMAL).encode()
     check(server, body_type, data[:start] + patch + data[start + length :])
