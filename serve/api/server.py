@@ -18,6 +18,7 @@ from msgspec.json import encode
 
 from serve.api import control, info, limits, metrics
 from serve.api.access import Access, Address
+from serve.api.anthropic.reply import render_error as render_anthropic_error
 from serve.api.completions import CompletionBody
 from serve.api.connection import EventStream, read_body, send
 from serve.api.dialects import GENERATING_ROUTES
@@ -62,6 +63,11 @@ CONTROLLING_ROUTES: dict[tuple[str, str], Control] = {
     ("POST", "/abort_request"): control.abort_request,
     ("GET", "/flush_cache"): control.flush_cache,
     ("POST", "/flush_cache"): control.flush_cache,
+}
+ERROR_FORMATS: dict[str, Callable[[ApiError], object]] = {
+    "/generate": render_error,
+    "/v1/messages": render_anthropic_error,
+    "/v1/messages/count_tokens": render_anthropic_error,
 }
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -271,5 +277,5 @@ def _json_response(data: object, status: int = 200) -> web.Response:
 
 
 def _error_response(request: web.Request, error: ApiError) -> web.Response:
-    body = render_error(error) if request.path == "/generate" else error.to_json()
-    return _json_response(body, error.status)
+    render = ERROR_FORMATS.get(request.path, ApiError.to_json)
+    return _json_response(render(error), error.status)

@@ -120,3 +120,13 @@ def test_thinking_that_the_model_cannot_switch_is_refused(server, folder, client
     install(server, folder, template, reasoning_parser="qwen3" if mode == "disabled" else None)
     with pytest.raises(anthropic.BadRequestError, match="thinking: "):
         client.messages.create(**request(thinking={"type": mode}))
+
+
+def test_the_key_and_errors_are_in_anthropics_form(launch):
+    url = f"http://127.0.0.1:{launch(api_key='key').address[1]}"
+    with anthropic.Anthropic(base_url=url, api_key="key", max_retries=0) as client:
+        assert client.messages.create(**request(max_tokens=1)).usage.output_tokens == 1
+        with pytest.raises(anthropic.AuthenticationError) as refusal:
+            client.with_options(api_key="wrong").messages.create(**request())
+    body = refusal.value.body
+    assert (body["type"], body["error"]["type"]) == ("error", "authentication_error")
