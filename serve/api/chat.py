@@ -113,8 +113,9 @@ class ChatBody(OpenAiBody, kw_only=True):
         if reserved := template.reserved_names.intersection(variables):
             raise BadField("chat_template_kwargs", f"cannot set {min(reserved)}")
         check_text_length(model, sum(map(_count_chars, messages)), "messages")
-        if tools:
-            check_text_length(model, len(msgspec.json.encode(tools)), "tools")
+        for field, value in (("tools", tools), ("chat_template_kwargs", variables)):
+            if value:
+                check_text_length(model, len(msgspec.json.encode(value)), field)
         try:
             return template.encode(
                 messages,

@@ -66,4 +66,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if not pretrained.is_fast:
         raise ValueError(f"the tokenizer in {folder} cannot be used: it needs a tokenizer.json")
+    # Without any files, Transformers makes up a tokenizer of the model's special tokens alone.
+    if len(pretrained) <= len(pretrained.added_tokens_decoder):
+        raise ValueError(f"{folder} has no tokenizer files; name a copy with --tokenizer-path")
     return Tokenizer(pretrained)

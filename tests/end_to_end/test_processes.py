@@ -191,7 +191,9 @@ def test_sigterm_drains(launch):
 
 def test_a_drain_waits_for_a_reply_that_is_still_being_read(launch):
     server = launch(num_ranks=1)
-    response = server.request("/v1/completions", completion(1.6, n=128, logprobs=20, prompt=["a"] * 4))
+    response = server.request(
+        "/v1/completions", completion(1.6, n=128, logprobs=20, prompt=["a"] * 4)
+    )
     server.process.terminate()
     server.wait_for_state("draining", 2)
     time.sleep(4)  # longer than closing the server takes
