@@ -1,4 +1,4 @@
-"""What tells a rank to stop: a signal, or the loss of its torchrun."""
+"""What tells a rank to stop: a signal, the loss of its torchrun, or the end of its task."""
 
 import os
 import signal
@@ -36,6 +36,7 @@ class Notices:
         self._drain_timeout_s = drain_timeout_s
         self._signal: int | None = None
         self._is_orphan = False
+        self._own_reason: str | None = None
 
     def listen(self) -> None:
         for number in stop_signals():
@@ -45,6 +46,9 @@ class Notices:
 
     def note_torchrun_gone(self) -> None:
         self._is_orphan = True
+
+    def note_reason(self, reason: str) -> None:
+        self._own_reason = reason
 
     def current(self) -> Notice | None:
         grace_s, rank = self._drain_timeout_s, self._world.rank
@@ -56,7 +60,7 @@ class Notices:
             return Notice(f"rank {rank} got {signal.Signals(self._signal).name}", grace_s)
         if self._is_orphan:
             return Notice(f"rank {rank} lost its torchrun", grace_s, is_failure=True)
-        return None
+        return Notice(self._own_reason, grace_s) if self._own_reason else None
 
     def _note_signal(self, number: int, _frame: object) -> None:
         self._signal = number

@@ -55,6 +55,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     start_logging(World(), logging.INFO)
     options, flags = _parse(arguments)
     task = int(os.environ["SLURM_PROCID"])
+    if options.replicas:
+        flags = _share_batch(flags, task)
     folder = _make_private_folder(options.job_dir / f"lockstep-{os.environ['SLURM_JOB_ID']}")
     # Only the first node of a server writes these; the others' names must merely be their own.
     suffix = f"-{task}" if options.replicas or task else ""
@@ -99,6 +101,21 @@ def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, list[st
     if "SLURM_PROCID" not in os.environ:
         parser.error("this runs only under srun: submit one of the .sbatch scripts")
     return options, flags
+
+
+def _share_batch(flags: list[str], task: int) -> list[str]:
+    """A replica's flags. Of a batch job, it gets a shard and an output file of its own."""
+    parser = argparse.ArgumentParser("sbatch replicas.sbatch", add_help=False)
+    parser.add_argument("--batch-output", type=Path)
+    parser.add_argument("--batch-shard")
+    batch, others = parser.parse_known_args(flags)
+    if batch.batch_shard is not None:
+        parser.error("leave --batch-shard out: each replica is given its own")
+    if batch.batch_output is None:
+        return flags
+    output = batch.batch_output.with_stem(f"{batch.batch_output.stem}-{task}")
+    shard = f"{task}/{os.environ['SLURM_NTASKS']}"
+    return [*others, f"--batch-output={output}", f"--batch-shard={shard}"]
 
 
 def _make_private_folder(path: Path) -> Path:

@@ -18,6 +18,7 @@ from launch.notices import DRAIN_SIGNAL, stop_signals
 from launch.status import STATUS_VARIABLE, read_status
 
 TICK_S = 0.5
+BATCH_FLAG = "--batch-i"  # --batch-input, however it is shortened
 
 
 class Supervisor:
@@ -46,7 +47,9 @@ class Supervisor:
             on_tick()
         if status := read_status(self._status_path):
             return status.state == "stopped"
-        return exit_code == 0 or self.is_stopping  # no rank got as far as loading
+        # No rank got as far as loading. That is a clean stop for a server, but not for a batch job.
+        is_batch = any(word.startswith(BATCH_FLAG) for word in command)
+        return exit_code == 0 or (self.is_stopping and not is_batch)
 
     def _find_target(self, child: int, told: int | None) -> int:
         """Any rank can start the job's drain. A torchrun without ranks dies of the same signal."""

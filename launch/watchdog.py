@@ -45,6 +45,7 @@ class Watchdog:
     ) -> None:
         self.phase = Phase.JOINING
         self.pulse: Callable[[], Pulse] = Pulse
+        self.has_task = False  # a job with one has failed if it stops before it has loaded
         self.trouble: str | None = None  # why the job is stalled, before it is given up
         self.draining: Future[Notice] = Future()
         self.overdue: Future[None] = Future()  # the drain has run out of time
@@ -64,6 +65,10 @@ class Watchdog:
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
+
+    def stop(self, reason: str) -> None:
+        """Drain the job, as a signal would."""
+        self._notices.note_reason(reason)
 
     def report(self, error: str) -> None:
         """End the job for this rank's error, unless it is only the effect of an earlier cause."""
@@ -133,6 +138,8 @@ class Watchdog:
             self.overdue.set_result(None)
         is_done = not is_serving or all(beat.phase is Phase.DONE for beat in beats)
         if is_done and len(beats) == len(self._roster.heard_s) and not self._error:
+            if self.has_task and not is_serving:
+                return Ending(f"{notice.reason} before the job's task began")
             return Ending(notice.reason, notice.is_failure)
         if self._now_s > self._deadline_s + WIND_UP_S:
             cause = f"{notice.reason}, but the ranks did not stop in time: {self._blame()}"

@@ -35,6 +35,11 @@ def _checked(
     return {"type": parse, "metavar": "N" if convert in (int, float) else "TEXT"}
 
 
+def _split_shard(text: str) -> tuple[int, int]:
+    shard, _, num_shards = text.partition("/")
+    return int(shard), int(num_shards)
+
+
 TEXT = _checked(str, bool, "some text")
 HOST = _checked(str.lower, re.compile(r"[\w.-]+").fullmatch, "a host name without scheme or port")
 COUNT = _checked(int, lambda n: 0 < n < 2**31, f"an integer from 1 to {2**31 - 1}")
@@ -48,6 +53,7 @@ FACTOR = _checked(float, lambda x: 0 <= x < math.inf, "a number of 0 or more")
 SECONDS = _checked(float, lambda x: 0 < x <= 1e7, "seconds, above 0 and at most 1e7")
 JSON_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
 DRAFTER = _checked(str.upper, lambda name: name == "NONE", f"NONE ({NO_SPECULATION})")
+SHARD = _checked(_split_shard, lambda pair: 0 <= pair[0] < pair[1], "K/N with K from 0 to N - 1")
 SWITCH = {"action": "store_true"}
 
 
@@ -69,7 +75,7 @@ def _group(title: str) -> Callable[..., Any]:
 
 _model, _http, _devices = _group("model"), _group("HTTP"), _group("devices")
 _scheduling, _graphs = _group("memory and scheduling"), _group("CUDA graphs")
-_speculation, _operation = _group("speculation"), _group("operation")
+_speculation, _batch, _operation = _group("speculation"), _group("batch jobs"), _group("operation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +180,12 @@ class Config:
 
     speculative_algorithm: str = _speculation("NONE", DRAFTER, "how to draft tokens")
 
+    batch_input: str | None = _batch(None, TEXT, "run this OpenAI batch file, then exit")
+    batch_output: str | None = _batch(None, TEXT, "the file of results; a second run resumes it")
+    batch_shard: tuple[int, int] = _batch(
+        (0, 1), {**SHARD, "metavar": "K/N"}, "run only every Nth request, from the Kth (0 to N - 1)"
+    )
+
     random_seed: int | None = _operation(
         None, SEED, "fixes the seeds of requests that bring none (default: random)"
     )
@@ -221,6 +233,10 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         groups[option.metadata["group"]].add_argument(*flags, **argument)
     add_foreign_flags(parser)
     given = vars(parser.parse_args(arguments))
+    if any(name.startswith("batch_") for name in given):
+        if not {"batch_input", "batch_output"} <= given.keys():
+            parser.error("a batch job needs both --batch-input and --batch-output")
+        given.setdefault("port", 0)  # no client has to find it, and jobs may share a node
     given.setdefault("api_key", _read_key(API_KEY_VARIABLE))
     given.setdefault("admin_api_key", _read_key(*ADMIN_KEY_VARIABLES))
     given.update({name: tuple(value) for name, value in given.items() if isinstance(value, list)})

@@ -1,4 +1,4 @@
-"""What rank 0 has beyond a follower: the HTTP server and the engine."""
+"""What rank 0 has beyond a follower: the HTTP server, the engine and any batch job."""
 
 import asyncio
 import gc
@@ -18,6 +18,8 @@ from serve.api.access import Access
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
+from serve.batch.files import BatchFiles, open_files
+from serve.batch.run import BatchRun
 from serve.config import API_KEY_VARIABLE, Config, public_settings
 from serve.download import Folders
 from serve.engine import MAX_QUEUED_BYTES, Engine
@@ -43,6 +45,7 @@ class Leader:
         self._http = HttpServer(self._health, access)
         self._url: str | None = None
         self._engine: Engine | None = None
+        self._batch: asyncio.Task[None] | None = None
 
     async def run(self, build_runner: BuildRunner) -> None:
         """Listen, load, then serve until a drain has ended."""
@@ -51,6 +54,7 @@ class Leader:
         await self._http.start(listener)
         self._url = url = _url_of(listener)
         write_status("loading", url)
+        batch_files = await asyncio.to_thread(open_files, config) if config.batch_input else None
 
         place, source = await prepare(config, world, watchdog)
         stepper, (tokenizer, defaults) = await asyncio.gather(
@@ -61,16 +65,21 @@ class Leader:
         settings = public_settings(config) | {"port": listener.getsockname()[1]}
         settings |= _resolve_settings(config, world, place, source, stepper.runner.capacity)
         name, vocab_size = settings["served_model_name"], source.config.vocab_size
-        self._http.attach(
-            ServedModel(name, config.model_path, engine, tokenizer, vocab_size, defaults, settings)
+        model = ServedModel(
+            name, config.model_path, engine, tokenizer, vocab_size, defaults, settings
         )
+        self._http.attach(model)
         gc.freeze()
         watchdog.pulse = lambda: Pulse(
             stepper.channel.num_plans, None if engine.is_idle else engine.scheduler.progress
         )
         watchdog.phase = Phase.SERVING
         write_status("ready", url)
-        logger.info("Ready at %s. Try:\n%s", url, _example_request(url, bool(config.api_key)))
+        if batch_files:
+            logger.info("Ready at %s. Lines to run: %d", url, batch_files.num_missing)
+            self._batch = asyncio.create_task(self._run_batch(batch_files, model))
+        else:
+            logger.info("Ready at %s. Try:\n%s", url, _example_request(url, bool(config.api_key)))
 
         drain = asyncio.create_task(self._drain_when_told(engine, url))
         reports = asyncio.create_task(keep_reporting(engine.scheduler))
@@ -82,8 +91,12 @@ class Leader:
         await asyncio.wait([replies, drain], return_when=asyncio.FIRST_COMPLETED)
         replies.cancel()
         drain.cancel()
+        if self._batch:
+            await self._batch  # raises unless it is complete
 
     async def close(self, ending: Ending) -> None:
+        if self._batch:
+            self._batch.cancel()
         if self._engine:
             self._engine.drain()
             self._engine.fail_all(FAILED)
@@ -92,6 +105,12 @@ class Leader:
         if self._url:
             write_status("failed" if ending.is_failure else "stopped", self._url)
             await self._http.close()
+
+    async def _run_batch(self, files: BatchFiles, model: ServedModel) -> None:
+        try:
+            await BatchRun(files, model, self._watchdog.draining.done).run()
+        finally:
+            self._watchdog.stop("the batch has ended")
 
     async def _drain_when_told(self, engine: Engine, url: str) -> None:
         notice = await asyncio.wrap_future(self._watchdog.draining)

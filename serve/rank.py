@@ -25,6 +25,7 @@ from serve.startup import BuildRunner, load, prepare
 def run_rank(config: Config, world: World, notices: Notices, build_runner: BuildRunner) -> NoReturn:
     roster = Roster(world, connect_store(world))
     watchdog = Watchdog(world, roster, notices, config.watchdog_timeout, config.dist_timeout)
+    watchdog.has_task = config.batch_input is not None
     watchdog.start()
     loop = uvloop.new_event_loop()
     ending = loop.run_until_complete(_live(config, world, watchdog, build_runner))

@@ -1,0 +1,55 @@
+"""From a line to the job and the reply that its route would make of it over HTTP."""
+
+import logging
+from typing import NamedTuple
+
+from serve.api.dialects import GENERATING_ROUTES
+from serve.api.errors import ApiError, BadField
+from serve.api.job import Job
+from serve.api.limits import MAX_BODY_BYTES
+from serve.api.parsing import parse
+from serve.api.route import Reply
+from serve.api.served import ServedModel
+from serve.api.server import _check_kept_logprobs
+from serve.batch.requests import BadLine, Envelope, Line
+from serve.batch.results import Result
+
+logger = logging.getLogger(__name__)
+
+
+class Work(NamedTuple):
+    number: int
+    custom_id: str
+    job: Job
+    reply: Reply
+
+
+def translate(line: Line, model: ServedModel) -> Work | Result:
+    """A bad line has its result at once."""
+    number, content = line
+    if isinstance(content, BadLine):
+        return Result(number, None, content)
+    try:
+        return Work(number, content.custom_id, *_translate_body(content, model))
+    except ApiError as error:
+        problem = BadLine("invalid_request", error.message, error.field)
+    except Exception:  # or else no run would ever get past this line
+        logger.exception("Line %d could not be translated", number)
+        problem = BadLine("server_error", "the server failed to handle the request")
+    return Result(number, content.custom_id, problem)
+
+
+def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]:
+    if envelope.method != "POST":
+        raise BadField("method", "must be POST")
+    if not isinstance(envelope.url, str) or envelope.url not in GENERATING_ROUTES:
+        raise BadField("url", f"must be one of {', '.join(GENERATING_ROUTES)}")
+    if not envelope.body:
+        raise BadField("body", "is required")
+    if len(envelope.body) > MAX_BODY_BYTES:
+        raise BadField("body", f"exceeds {MAX_BODY_BYTES} bytes")
+    job, reply = parse(bytes(envelope.body), GENERATING_ROUTES[envelope.url]).translate(model)
+    if reply.is_streamed:
+        raise BadField("stream", "is not possible in a batch")
+    _check_kept_logprobs(job)
+    return job, reply
