@@ -45,3 +45,12 @@ def test_a_server_that_restarts_during_a_stop_is_drained_too(tmp_path):
         wait_until((tmp_path / "crashed").exists)
         job.terminate()
     assert job.returncode == 0
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("--port=0", 0), ("--batch-input=a", 1)])
+def test_a_stop_before_any_rank_has_started_fails_only_a_batch_job(flag, expected, tmp_path):
+    launcher = ["sh", "-c", f"touch {tmp_path}/up; exec sleep 10", flag]
+    with subprocess.Popen([sys.executable, "-m", "launch.supervise", *launcher], cwd=ROOT) as job:
+        wait_until((tmp_path / "up").exists)
+        job.terminate()
+    assert job.returncode == expected
