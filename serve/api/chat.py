@@ -11,11 +11,11 @@ from serve.api.choice import Choice, Delta, Scored
 from serve.api.conversation import Message, Tool
 from serve.api.errors import BadField
 from serve.api.job import Job, check_text_length, make_job
-from serve.api.openai import MIN_LOGPROB, Json, OpenAiBody, OpenAiFields, OpenAiReply
+from serve.api.openai import MIN_LOGPROB, OpenAiBody, OpenAiFields, OpenAiReply
 from serve.api.route import Reply
 from serve.api.sampling import TopLogprobs
 from serve.api.served import ServedModel
-from serve.text.chat import TemplateError, reads_tools
+from serve.text.chat import Json, TemplateError, reads_tools
 from serve.text.output import Syntax
 from serve.text.parts import Part
 from serve.text.reasoning import Reasoning, choose_reasoning_format, expect_reasoning
@@ -31,6 +31,7 @@ class ChatBody(OpenAiBody, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: list[Tool] | None = None
@@ -50,6 +51,10 @@ class ChatBody(OpenAiBody, kw_only=True):
     def to_job(self, model: ServedModel) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise BadField("top_logprobs", "needs logprobs to be true")
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            raise BadField(
+                "add_generation_prompt", "must be the opposite of continue_final_message"
+            )
         messages = [message.to_template() for message in self.messages]
         begun = self._find_begun_text(messages[-1])
         source = model.tokenizer.chat.source

@@ -50,6 +50,7 @@ class Choice:
         markers = job.syntax.markers if job.syntax else ()
         self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, markers)
         self._parser = OutputParser(job.syntax) if job.syntax else None
+        self._max_reasoning_tokens = job.syntax.max_reasoning_tokens if job.syntax else None
         self._scanner = StopScanner(job.stops) if job.stops else None
         self._keeps_stop = job.keeps_stop
         self._num_chars = 0
@@ -81,11 +82,10 @@ class Choice:
             self._add_text(self._detokenizer.flush())
             if not self.finish_reason:
                 self.finish_reason, self.matched_stop = finish.reason, stop_token
-                held = self._scanner.held if self._scanner else ""
                 if self._parser:
-                    self._parse(self._parser, held)
+                    self._parse(self._parser, self._held_text)
                 else:
-                    self._pieces.append(held)
+                    self._pieces.append(self._held_text)
 
     def take(self) -> Delta:
         delta = Delta("".join(self._pieces), self._tokens, self._scores)
@@ -95,6 +95,15 @@ class Choice:
         if self._parser:
             delta.parts = self._parser.take()
         return delta
+
+    def take_parts(self) -> Sequence[Part]:
+        """The news as parts, whether or not the job has a syntax."""
+        delta = self.take()
+        return [Part("content", delta.text)] if delta.text else delta.parts
+
+    @property
+    def _held_text(self) -> str:
+        return self._scanner.held if self._scanner else ""
 
     def _add_text(self, text: str) -> None:
         self._num_chars += len(text)
@@ -113,6 +122,10 @@ class Choice:
         parser.feed(text)
         if was_reasoning or parser.is_reasoning:
             self.num_reasoning_tokens = self.num_tokens
+            is_spent = self._max_reasoning_tokens and self.num_tokens >= self._max_reasoning_tokens
+            if is_spent and parser.is_reasoning and not self.finish_reason:
+                self.finish_reason = "length"
+                parser.feed(self._held_text)
         if self.finish_reason or parser.is_done:
             parser.finish()
             if self.finish_reason in (None, "stop"):

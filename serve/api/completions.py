@@ -4,11 +4,12 @@ from msgspec import Raw
 
 from serve.api.choice import Scored
 from serve.api.job import Job, make_job
-from serve.api.openai import MIN_LOGPROB, Json, OpenAiBody, OpenAiReply
+from serve.api.openai import MIN_LOGPROB, OpenAiBody, OpenAiReply
 from serve.api.prompts import decode_prompts, holds_text
 from serve.api.route import Reply
 from serve.api.sampling import TopLogprobs
 from serve.api.served import ServedModel
+from serve.text.chat import Json
 
 DEFAULT_MAX_TOKENS = 16
 

@@ -1,5 +1,6 @@
 """What a client is told when its request fails."""
 
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -27,6 +28,20 @@ class BadField(ApiError):
         super().__init__(400, f"{field}: {problem}", field)
         self.problem = problem
 
+    def rename(self, names: Mapping[str, str]) -> "BadField":
+        """The same error for a route that has other names for some fields."""
+        return BadField(names.get(self.field, self.field), self.problem)
+
 
 class SchemaViolation(BadField):
     """A field is missing or unknown, or its type or range is not the declared one."""
+
+
+def refuse(record: object, *names: str, neutral: Mapping[str, list[Any]] | None = None) -> None:
+    """These fields are declared only so that none is silently ignored.
+
+    They may be null, false, 0 or empty, or have one of their `neutral` values.
+    """
+    for name in names:
+        if (value := getattr(record, name)) and value not in (neutral or {}).get(name, ()):
+            raise BadField(name, "is not supported")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 from msgspec.structs import replace
 
-from serve.api.errors import BadField
+from serve.api.errors import BadField, refuse
 from serve.api.generate_reply import GenerateReply, Style
 from serve.api.job import Job, make_job
 from serve.api.limits import MAX_CHOICES, MAX_JOB_TOKENS, MAX_RID_CHARS
@@ -39,8 +39,8 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     structural_tag: Any = None
 
     def __post_init__(self) -> None:
-        _refuse(self, "ebnf", "json_schema", "regex", "structural_tag", "stop_regex")
-        _refuse(self, "custom_params", "max_completion_tokens")
+        refuse(self, "ebnf", "json_schema", "regex", "structural_tag", "stop_regex")
+        refuse(self, "custom_params", "max_completion_tokens")
 
 
 class GenerateBody(Struct, kw_only=True):
@@ -69,10 +69,10 @@ class GenerateBody(Struct, kw_only=True):
     video_data: Any = None
 
     def __post_init__(self) -> None:
-        _refuse(self, "audio_data", "image_data", "video_data", "input_embeds", "lora_path")
-        _refuse(self, "return_hidden_states", "return_routed_experts", "token_ids_logprob")
-        _refuse(self, "cache_salt", "extra_key", "priority", "session_params")
-        _refuse(self, "custom_logit_processor")
+        refuse(self, "audio_data", "image_data", "video_data", "input_embeds", "lora_path")
+        refuse(self, "return_hidden_states", "return_routed_experts", "token_ids_logprob")
+        refuse(self, "cache_salt", "extra_key", "priority", "session_params")
+        refuse(self, "custom_logit_processor")
 
     @property
     def needs_tokenizer(self) -> bool:
@@ -123,7 +123,7 @@ class GenerateBody(Struct, kw_only=True):
                 default_max_tokens=DEFAULT_MAX_TOKENS if is_unset else model.engine.max_length,
             )
         except BadField as error:
-            raise BadField(NATIVE_NAMES.get(error.field, error.field), error.problem) from None
+            raise error.rename(NATIVE_NAMES) from None
 
     def _make_mixed_job(
         self, model: ServedModel, prompts: Prompts, params: list[SamplingParams]
@@ -151,10 +151,3 @@ class GenerateBody(Struct, kw_only=True):
             rids = [self.rid or secrets.token_hex(16)]
             count, is_numbered = len(job.prompts) * job.n, is_batch
         return [(rid, f"{rid}_{i}" if is_numbered else rid) for rid in rids for i in range(count)]
-
-
-def _refuse(record: Struct, *names: str) -> None:
-    """These fields are declared only so that none is silently ignored."""
-    for name in names:
-        if getattr(record, name):
-            raise BadField(name, "is not supported")

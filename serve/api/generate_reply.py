@@ -10,11 +10,11 @@ from msgspec.json import encode
 
 from serve.api.choice import Choice, Delta
 from serve.api.errors import ApiError, SchemaViolation
+from serve.api.events import DONE, data_event
 from serve.api.info import WEIGHT_VERSION
-from serve.api.openai import MIN_LOGPROB, Json
+from serve.api.openai import MIN_LOGPROB
+from serve.text.chat import Json
 from serve.text.tokenizer import Tokenizer
-
-DONE = b"data: [DONE]\n\n"
 
 
 class Style(NamedTuple):
@@ -47,14 +47,14 @@ class GenerateReply:
         item = self._render(choice, gains)
         if self._style.is_batch:
             item["index"] = choice.index
-        return b"data: %b\n\n" % encode(item)
+        return data_event(item)
 
     def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
         if error is None:
             return DONE
         details = {name: error.to_json()[name] for name in ("message", "type", "code")}
         details["retryable"] = error.status == 503
-        return b"data: %b\n\n%b" % (encode({"error": details}), DONE)
+        return data_event({"error": details}) + DONE
 
     def _list_gains(self, choice: Choice, delta: Delta) -> Json:
         """The fields that grow with the output."""

@@ -58,6 +58,12 @@ class Generation:
         await self._ended.wait()
         return self._error
 
+    async def complete(self) -> None:
+        """Run the job to its end, or raise its first failure."""
+        with self:
+            if error := await self.wait():
+                raise error
+
     def _make_request(self, choice: Choice) -> Request:
         deliver = partial(self._deliver, choice)
         prompt, rids = choice.prompt, self._rids[choice.index] if self._rids else ()

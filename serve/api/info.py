@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 
-from serve.api.openai import Json
 from serve.api.served import ServedModel
+from serve.text.chat import Json
 
 WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
 MODEL_SETTINGS = (

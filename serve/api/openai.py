@@ -10,11 +10,11 @@ from msgspec import Raw, Struct
 from msgspec.json import encode
 
 from serve.api.choice import Choice, Delta, Scored, count_usage
-from serve.api.errors import ApiError, BadField
+from serve.api.errors import ApiError, refuse
+from serve.api.events import DONE, data_event
 from serve.api.sampling import SamplingFields
 from serve.api.served import ServedModel
-
-Json = dict[str, Any]
+from serve.text.chat import Json
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 PLACEHOLDER = "\0"
@@ -68,14 +68,11 @@ class OpenAiBody(OpenAiFields, kw_only=True):
     web_search_options: Any = None
 
     def __post_init__(self) -> None:
-        for field in UNSUPPORTED_FIELDS:
-            value = getattr(self, field)
-            if value and field not in self.supported and value not in NEUTRAL_VALUES.get(field, ()):
-                raise BadField(field, "is not supported")
+        unsupported = [field for field in UNSUPPORTED_FIELDS if field not in self.supported]
+        refuse(self, *unsupported, neutral=NEUTRAL_VALUES)
 
 
 UNSUPPORTED_FIELDS = OpenAiBody.__struct_fields__[len(OpenAiFields.__struct_fields__) :]
-# Besides null, false, 0 and anything empty.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "function_call": ["none", "auto"],
@@ -134,16 +131,16 @@ class OpenAiReply(ABC):
     def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
         last = b""
         if error:
-            last = _event({"error": error.to_json()})
+            last = data_event({"error": error.to_json()})
         elif self._options.include_usage:
-            last = _event(self._header | {"choices": [], "usage": _render_usage(choices)})
-        return last + b"data: [DONE]\n\n"
+            last = data_event(self._header | {"choices": [], "usage": _render_usage(choices)})
+        return last + DONE
 
     def _render_event(self, choice: Choice, delta: Delta) -> bytes:
         chunk = self._header | {"choices": [self._render_choice(choice, delta)]}
         if self._options.continuous_usage_stats:
             chunk["usage"] = _render_usage([choice])
-        return _event(chunk)
+        return data_event(chunk)
 
     def _render_choice(self, choice: Choice, delta: Delta) -> Json:
         return {
@@ -174,7 +171,3 @@ def _render_usage(choices: Sequence[Choice]) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-
-
-def _event(data: Json) -> bytes:
-    return b"data: %b\n\n" % encode(data)

@@ -5,39 +5,32 @@ import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from msgspec import Raw
-from msgspec.json import encode
 
 from serve.api import control, info, limits, metrics
 from serve.api.access import Access, Address
-from serve.api.anthropic.reply import render_error as render_anthropic_error
 from serve.api.completions import CompletionBody
-from serve.api.connection import EventStream, read_body, send
+from serve.api.connection import send
 from serve.api.dialects import GENERATING_ROUTES
-from serve.api.errors import ApiError, BadField
+from serve.api.envelopes import error_response, json_response
+from serve.api.errors import ApiError
 from serve.api.generate import GenerateBody
-from serve.api.generate_reply import GenerateReply, render_error
 from serve.api.generation import Generation
-from serve.api.job import Job
-from serve.api.parsing import parse
-from serve.api.route import Body, Reply
+from serve.api.pipeline import Conversion, Pipeline
+from serve.api.route import Body
 from serve.api.served import ServedModel
 from serve.api.tokens import DetokenizeBody, TokenizeBody
 from serve.engine import Engine
 from serve.health import Health
-from serve.stats import RequestStats
 
-T = TypeVar("T")
 Control = Callable[[web.Request, Engine, Access], Awaitable[web.Response]]
-Conversion = type[TokenizeBody] | type[DetokenizeBody]
 
 MALFORMED = HttpProcessingError, web.RequestPayloadError
 
@@ -64,19 +57,7 @@ CONTROLLING_ROUTES: dict[tuple[str, str], Control] = {
     ("GET", "/flush_cache"): control.flush_cache,
     ("POST", "/flush_cache"): control.flush_cache,
 }
-ERROR_FORMATS: dict[str, Callable[[ApiError], object]] = {
-    "/generate": render_error,
-    "/v1/messages": render_anthropic_error,
-    "/v1/messages/count_tokens": render_anthropic_error,
-}
-ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
-# Up to these sizes the work takes a millisecond at most, and stays on the loop.
-MAX_INLINE_BODY_BYTES = 2**18
-MAX_INLINE_TEXT_BYTES = 1024
-MAX_INLINE_LOGPROBS = 256
-NUM_TEXT_THREADS = 4
-REQUESTS_PER_TURN = 16  # of the loop, so that steps are launched in the midst of a burst
 LISTEN_BACKLOG = 16384
 PROBE_TIMEOUT_S = 20.0
 CLOSE_TIMEOUT_S = 2.0
@@ -88,12 +69,9 @@ class HttpServer:
         self._health = health
         self._access = access
         self._model: ServedModel | None = None
-        self._stats = {is_streamed: RequestStats() for is_streamed in (False, True)}
+        self._pipeline = Pipeline()
         self._num_open = 0
         self._created = int(time.time())
-        # Not the loop's default executor: a step's result must never queue behind a long text.
-        self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
-        self._turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
         app = web.Application(middlewares=[self._count, self._guard])
         self._add_routes(app.router)
         self._runner = web.AppRunner(
@@ -121,7 +99,7 @@ class HttpServer:
     async def close(self) -> None:
         """Stop listening, and give the open replies a moment to reach their clients."""
         await self._runner.cleanup()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._pipeline.close()
 
     def _add_routes(self, router: web.UrlDispatcher) -> None:
         router.add_get("/health", self._report_health)
@@ -155,13 +133,13 @@ class HttpServer:
             self._access.check(request.path, request.headers)
             response = await handler(request)
         except ApiError as error:
-            response = _error_response(request, error)
+            response = error_response(request.path, error)
         except web.HTTPClientError as error:
-            response = _error_response(request, ApiError(error.status, error.reason))
+            response = error_response(request.path, ApiError(error.status, error.reason))
         except Exception:
             log.exception("%s failed", request.path)
             failure = ApiError(500, "the server failed to handle the request")
-            response = _error_response(request, failure)
+            response = error_response(request.path, failure)
         await send(request, response)
         return response
 
@@ -172,14 +150,14 @@ class HttpServer:
 
     async def _report_health(self, request: web.Request) -> web.Response:
         health = self._health()
-        return _json_response(health._asdict(), 200 if health.is_ok else 503)
+        return json_response(health._asdict(), 200 if health.is_ok else 503)
 
     async def _probe_engine(self, request: web.Request) -> web.Response:
         if self._health().is_ok:
             model = self._require_model()
             job, _ = CompletionBody(prompt=Raw(b"[0]"), max_tokens=1).translate(model)
             try:
-                await asyncio.wait_for(_complete(Generation(model, job)), PROBE_TIMEOUT_S)
+                await asyncio.wait_for(Generation(model, job).complete(), PROBE_TIMEOUT_S)
             except TimeoutError:
                 raise ApiError(503, f"no token came within {PROBE_TIMEOUT_S:g} s") from None
         return await self._report_health(request)
@@ -188,22 +166,22 @@ class HttpServer:
         model = self._require_model()
         if not model.settings.get("enable_metrics"):
             raise ApiError(404, "start the server with --enable-metrics")
-        body = metrics.Metrics(model, self._stats).render()
+        body = metrics.Metrics(model, self._pipeline.stats).render()
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _describe(
         self, describe: Callable[[ServedModel], object], request: web.Request
     ) -> web.Response:
-        return _json_response(describe(self._require_model()))
+        return json_response(describe(self._require_model()))
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return _json_response({"object": "list", "data": [self._describe_model()]})
+        return json_response({"object": "list", "data": [self._describe_model()]})
 
     async def _show_model(self, request: web.Request) -> web.Response:
         card = self._describe_model()
         if request.match_info["name"] != card["id"]:
             raise ApiError(404, f"the only model here is {card['id']}", "model")
-        return _json_response(card)
+        return json_response(card)
 
     def _describe_model(self) -> dict[str, Any]:
         model = self._require_model()
@@ -217,65 +195,11 @@ class HttpServer:
             "max_model_len": model.engine.max_length,
         }
 
-    async def _convert(self, conversion: Conversion, request: web.Request) -> web.Response:
-        model, data = self._require_model(), await read_body(request)
-        is_long = len(data) > MAX_INLINE_TEXT_BYTES
-        body = await self._run(lambda: encode(parse(data, conversion).answer(model)), is_long)
-        return web.Response(body=body, content_type="application/json")
-
     async def _control(self, act: Control, request: web.Request) -> web.Response:
         return await act(request, self._require_model().engine, self._access)
 
+    async def _convert(self, conversion: Conversion, request: web.Request) -> web.Response:
+        return await self._pipeline.convert(request, conversion, self._require_model())
+
     async def _generate(self, body_type: type[Body], request: web.Request) -> web.StreamResponse:
-        model = self._require_model()
-        job, reply = await self._translate(await read_body(request), body_type, model)
-        rids = reply.rids if isinstance(reply, GenerateReply) else ()
-        generation = Generation(model, job, rids, self._stats[reply.is_streamed])
-        if reply.is_streamed:
-            with generation:
-                return await EventStream(request, generation, reply).run()
-        _check_kept_logprobs(job)
-        await _complete(generation)
-        is_long = sum(c.num_logprobs for c in generation.choices) > MAX_INLINE_LOGPROBS
-        body = await self._run(partial(reply.whole, generation.choices), is_long)
-        return web.Response(body=body, content_type="application/json")
-
-    async def _translate(
-        self, data: bytes, body_type: type[Body], model: ServedModel
-    ) -> tuple[Job, Reply]:
-        async with self._turnstile:
-            await asyncio.sleep(0)
-        is_long = len(data) > MAX_INLINE_BODY_BYTES
-        body = await self._run(partial(parse, data, body_type), is_long)
-        is_long |= len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
-        return await self._run(partial(body.translate, model), is_long)
-
-    async def _run(self, call: Callable[[], T], is_long: bool) -> T:
-        return await asyncio.wrap_future(self._threads.submit(call)) if is_long else call()
-
-
-def _check_kept_logprobs(job: Job) -> None:
-    """A reply that is not streamed holds all of its logprobs until it ends."""
-    samplings = [prompt.sampling for prompt in job.prompts]
-    counts = [s.max_tokens * (1 + s.top_logprobs) for s in samplings if s.top_logprobs is not None]
-    if job.n * sum(counts) > limits.MAX_KEPT_LOGPROBS:
-        too_many = f"allows over {limits.MAX_KEPT_LOGPROBS} logprobs in one reply"
-        raise BadField("max_tokens", f"{too_many}; lower it, or stream")
-
-
-async def _complete(generation: Generation) -> None:
-    with generation:
-        if error := await generation.wait():
-            raise error
-
-
-def _json_response(data: object, status: int = 200) -> web.Response:
-    headers = ERROR_HEADERS.get(status)
-    return web.Response(
-        body=encode(data), status=status, headers=headers, content_type="application/json"
-    )
-
-
-def _error_response(request: web.Request, error: ApiError) -> web.Response:
-    render = ERROR_FORMATS.get(request.path, ApiError.to_json)
-    return _json_response(render(error), error.status)
+        return await self._pipeline.generate(request, body_type, self._require_model())

@@ -9,11 +9,11 @@ from msgspec.json import encode
 from serve.api.chat import ChatBody
 from serve.api.errors import BadField
 from serve.api.limits import MAX_CHOICES, MAX_CONVERTED_LENGTH
-from serve.api.openai import Json
 from serve.api.parsing import parse
 from serve.api.prompts import LISTS_OF_IDS, decode_prompts, holds_text
 from serve.api.sampling import not_in_vocabulary
 from serve.api.served import ServedModel
+from serve.text.chat import Json
 
 
 class TokenizeBody(Struct, kw_only=True):
@@ -21,8 +21,10 @@ class TokenizeBody(Struct, kw_only=True):
     add_special_tokens: bool | None = None
     messages: list[Any] | None = None
     tools: list[Any] | None = None
+    tool_choice: Any = None
     chat_template_kwargs: Json | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def answer(self, model: ServedModel) -> Json:
         if (self.prompt is None) == (self.messages is None):
@@ -33,20 +35,15 @@ class TokenizeBody(Struct, kw_only=True):
         else:
             texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
             _check_size("prompt", texts, "characters")
-            lists = [self._encode_text(model, text) for text in texts]
+            lists = [
+                model.tokenizer.encode(text, self.add_special_tokens is not False) for text in texts
+            ]
         counts = [len(tokens) for tokens in lists]
         return {
             "tokens": lists if is_batch else lists[0],
             "count": counts if is_batch else counts[0],
             "max_model_len": model.engine.max_length,
         }
-
-    def _encode_text(self, model: ServedModel, text: str) -> list[int]:
-        if self.add_special_tokens is False:
-            return model.tokenizer.backend.encode_batch_fast([text], add_special_tokens=False)[
-                0
-            ].ids
-        return model.tokenizer.encode(text)
 
     def _encode_chat(self, model: ServedModel) -> list[int]:
         """The very prompt that a chat completion with these fields would get."""

@@ -35,10 +35,11 @@ class Tokenizer:
         self._anchor_length = len(self.backend.decode(self.anchor))
         self._bos_text: str | None = pretrained.bos_token
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, adds_special_tokens: bool = True) -> list[int]:
         """A prompt's tokens. A text that starts with BOS does not get a second one."""
         has_bos = bool(self._bos_text and text.startswith(self._bos_text))
-        return self.backend.encode_batch_fast([text], add_special_tokens=not has_bos)[0].ids
+        adds = adds_special_tokens and not has_bos
+        return self.backend.encode_batch_fast([text], add_special_tokens=adds)[0].ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text that `tokens` add to whatever precedes them."""

@@ -8,20 +8,13 @@ from serve.api.anthropic.blocks import Text, Turn, join_texts
 from serve.api.anthropic.reply import CountReply, MessageReply
 from serve.api.chat import ChatBody
 from serve.api.conversation import Message, Signature, Tool, ToolName
-from serve.api.errors import BadField
+from serve.api.errors import BadField, refuse
 from serve.api.job import Job
 from serve.api.limits import MAX_STOP_STRINGS
 from serve.api.route import Reply
 from serve.api.sampling import StopString, Temperature, TopK, TopP
 from serve.api.served import ServedModel
-
-UNSUPPORTED_FIELDS = (
-    "container",
-    "context_management",
-    "mcp_servers",
-    "output_config",
-    "output_format",
-)
+from serve.api.thinking import Thinking
 
 
 class CustomTool(Struct):
@@ -47,21 +40,9 @@ class ToolChoice(Struct):
 
 
 class ThinkingMode(Struct):
-    """Its `budget_tokens` is a target that these models cannot be told of."""
-
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=1)] | None = None
     display: Literal["summarized"] | None = None
-
-    def to_variables(self) -> dict[str, bool]:
-        """Qwen's templates read the first name, and DeepSeek's the second."""
-        return dict.fromkeys(("enable_thinking", "thinking"), self.type != "disabled")
-
-    def check(self, job: Job) -> None:
-        reasoning = job.syntax.reasoning if job.syntax else None
-        if self.type == "enabled" and not reasoning:
-            raise BadField("thinking", "this model does not reason here; see --reasoning-parser")
-        if self.type == "disabled" and reasoning and reasoning.is_open:
-            raise BadField("thinking", "this model always reasons")
 
 
 class CountBody(Struct, kw_only=True):
@@ -86,26 +67,25 @@ class CountBody(Struct, kw_only=True):
         return self._to_job(model, max_tokens=0), CountReply()
 
     def _to_job(self, model: ServedModel, **sampling: Any) -> Job:
-        for field in UNSUPPORTED_FIELDS:
-            if getattr(self, field):
-                raise BadField(field, "is not supported")
+        refuse(self, "container", "context_management", "mcp_servers")
+        refuse(self, "output_config", "output_format")
         system = [Message("system", join_texts(self.system))] if self.system else []
         messages = system + [message for turn in self.messages for message in turn.to_chat()]
         if messages[-1].tool_calls:
             raise BadField("messages", "the last one has a tool_use without its tool_result")
         choice = self.tool_choice or ToolChoice()
+        wish = self.thinking
+        thinking = Thinking("thinking", wish.type, wish.budget_tokens) if wish else None
         job = ChatBody(
             messages=messages,
             continue_final_message=messages[-1].role == "assistant",
-            chat_template_kwargs=self.thinking.to_variables() if self.thinking else None,
+            chat_template_kwargs=thinking.to_variables() if thinking else None,
             tools=[tool.to_chat() for tool in self.tools or ()],
             tool_choice=choice.type,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             **sampling,
         ).to_job(model)
-        if self.thinking:
-            self.thinking.check(job)
-        return job
+        return thinking.apply(job) if thinking else job
 
 
 class MessagesBody(CountBody, kw_only=True):

@@ -8,6 +8,7 @@ from msgspec.json import decode, encode
 
 from serve.api.choice import Choice
 from serve.api.errors import ApiError
+from serve.api.events import named_event
 from serve.api.job import Job
 from serve.text.chat import Json
 from serve.text.parts import Kind, Part
@@ -19,6 +20,12 @@ ERROR_TYPES = {
     413: "request_too_large",
     500: "api_error",
     503: "overloaded_error",
+}
+STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "abort": "abort",
 }
 # For each kind of part: the type of its delta, and the field that holds its text.
 DELTAS = {
@@ -53,7 +60,7 @@ class MessageReply:
         (choice,) = choices
         blocks: list[Json] = []
         ending = _render_ending(choice)
-        for part in _take_parts(choice):
+        for part in choice.take_parts():
             if part.kind != "arguments":
                 blocks.append(self._render_block(part.kind, part.text))
             else:
@@ -64,37 +71,39 @@ class MessageReply:
 
     def event(self, choice: Choice) -> bytes:
         events = [] if self._is_started else [self._start(choice)]
-        for part in _take_parts(choice):
+        for part in choice.take_parts():
             if part.kind != self._kind:
                 events += self._open_block(part)
             if part.kind != "call":
                 kind, field = DELTAS[part.kind]
                 delta = {"type": kind, field: part.text}
-                events.append(_event("content_block_delta", index=self._index, delta=delta))
+                events.append(named_event("content_block_delta", index=self._index, delta=delta))
         return b"".join(events)
 
     def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
         if error:
-            return _event("error", error=render_error(error)["error"])
+            return named_event("error", error=render_error(error)["error"])
         (choice,) = choices
-        ending = _event("message_delta", delta=_render_ending(choice), usage=_render_usage(choice))
-        return self._close_block() + ending + _event("message_stop")
+        ending = named_event(
+            "message_delta", delta=_render_ending(choice), usage=_render_usage(choice)
+        )
+        return self._close_block() + ending + named_event("message_stop")
 
     def _start(self, choice: Choice) -> bytes:
         self._is_started = True
         message: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = _render_usage(choice)
-        return _event("message_start", message=self._header | message | {"usage": usage})
+        return named_event("message_start", message=self._header | message | {"usage": usage})
 
     def _open_block(self, part: Part) -> list[bytes]:
         closing = self._close_block()
         self._index += 1
         self._kind = "arguments" if part.kind == "call" else part.kind
         block = self._render_block(part.kind, part.text if part.kind == "call" else "")
-        return [closing, _event("content_block_start", index=self._index, content_block=block)]
+        return [closing, named_event("content_block_start", index=self._index, content_block=block)]
 
     def _close_block(self) -> bytes:
-        return _event("content_block_stop", index=self._index) if self._kind else b""
+        return named_event("content_block_stop", index=self._index) if self._kind else b""
 
     def _render_block(self, kind: Kind, text: str) -> Json:
         if kind == "reasoning":
@@ -123,11 +132,6 @@ class CountReply:
         raise NotImplementedError
 
 
-def _take_parts(choice: Choice) -> Sequence[Part]:
-    delta = choice.take()
-    return [Part("content", delta.text)] if delta.text else delta.parts
-
-
 def _fill_call(block: Json, arguments: str) -> Json:
     """An input must be an object, so a call whose arguments are none becomes text."""
     try:
@@ -139,11 +143,7 @@ def _fill_call(block: Json, arguments: str) -> Json:
 def _render_ending(choice: Choice) -> Json:
     if choice.finish_reason == "stop" and isinstance(choice.matched_stop, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched_stop}
-    reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
-    return {
-        "stop_reason": reasons.get(choice.finish_reason or "", "end_turn"),
-        "stop_sequence": None,
-    }
+    return {"stop_reason": STOP_REASONS[choice.finish_reason or "stop"], "stop_sequence": None}
 
 
 def _render_usage(choice: Choice) -> Json:
@@ -152,7 +152,3 @@ def _render_usage(choice: Choice) -> Json:
         "cache_read_input_tokens": choice.num_cached_tokens,
         "output_tokens": choice.num_tokens,
     }
-
-
-def _event(name: str, **fields: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))

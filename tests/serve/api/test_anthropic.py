@@ -48,8 +48,18 @@ def summarize(message):
             {"tools": TOOLS, "tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
             (USES[:1], "tool_use", None),
         ),
+        (
+            "<think>a b c</think>d",
+            {"thinking": {"type": "enabled", "budget_tokens": 3}, "stop_sequences": ["bb"]},
+            ([("thinking", "a b")], "max_tokens", None),
+        ),
+        (
+            "<think>a b c</think>d e",
+            {"thinking": {"type": "enabled", "budget_tokens": 5}},
+            ([("thinking", "a b c"), ("text", "d e")], "end_turn", None),
+        ),
     ],
-    ids=["text", "empty", "length", "stop", "everything", "one call"],
+    ids=["text", "empty", "length", "stop", "everything", "one call", "over budget", "in budget"],
 )
 def test_a_stream_adds_up_to_the_whole_message(server, client, text, fields, expected):
     server.say(text + END)

@@ -31,11 +31,16 @@ def test_abort_all_ends_the_requests_of_every_route(server):
     server.runner.may_run.clear()
     native = server.begin(path="/generate", text="a", stream=True)
     other = server.begin()
-    server.wait_until(lambda: len(server.scheduler.requests) == 2)
+    turn = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 9}
+    chat = server.begin(path="/v1/chat/completions", stream=True, **turn)
+    messages = [server.begin(path="/v1/messages", stream=s, **turn) for s in (False, True)]
+    server.wait_until(lambda: len(server.scheduler.requests) == 5)
     assert server.fetch("/abort_request", {"rid": ""}).status == 400
     assert server.fetch("/abort_request", {"abort_all": True}).status == 200
     assert server.finish(native).events[-1]["meta_info"]["finish_reason"]["type"] == "abort"
     assert server.finish(other).json["choices"][0]["finish_reason"] == "abort"
+    assert server.finish(chat).events[-1]["choices"][0]["finish_reason"] == "abort"
+    assert all(b'"stop_reason":"abort"' in server.finish(client).body for client in messages)
     server.runner.may_run.set()
     server.assert_unharmed()
 

@@ -2,6 +2,9 @@
 
 import pytest
 
+from tests.serve.api.turns import TOOLS, install
+
+HELLO = [{"role": "user", "content": "Hello"}]
 TEXT = "Hello, 世界!"
 
 
@@ -21,9 +24,11 @@ def test_batches_and_empty_inputs(server):
     assert server.fetch("/detokenize", {"tokens": []}).json["text"] == ""
 
 
-def test_messages_become_the_prompt_of_a_chat(server):
-    server.chat(max_tokens=1)
-    answer = server.fetch("/tokenize", {"messages": [{"role": "user", "content": "Hello"}]})
+@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_messages_become_the_prompt_of_a_chat(server, folder, fields):
+    install(server, folder, tool_call_parser="hermes")
+    server.chat(messages=HELLO, max_tokens=1, **fields)
+    answer = server.fetch("/tokenize", {"messages": HELLO} | fields)
     assert answer.json["tokens"] == server.engine.submitted[0].prompt.tolist()
 
 
@@ -42,6 +47,7 @@ def test_special_tokens(server, tokenizer, skips, text, prompt):
         ("/tokenize", {}, "prompt"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
         ("/tokenize", {"messages": [{"role": "nobody"}]}, "messages"),
+        ("/tokenize", {"messages": HELLO, "add_generation_prompt": False}, "add_generation_prompt"),
         *(("/detokenize", {"tokens": ids}, "tokens") for ids in ([-1], [49152], "a", None, [0.5])),
     ],
 )
