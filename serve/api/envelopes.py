@@ -8,10 +8,12 @@ from msgspec.json import encode
 from serve.api import generate_reply
 from serve.api.anthropic import reply as anthropic_reply
 from serve.api.errors import ApiError
+from serve.api.responses import reply as responses_reply
 
 ERROR_FORMATS: dict[str, Callable[[ApiError], object]] = {  # by the start of the path
     "/generate": generate_reply.render_error,
     "/v1/messages": anthropic_reply.render_error,
+    "/v1/responses": responses_reply.render_error,
     "": ApiError.to_json,
 }
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}

@@ -18,6 +18,7 @@ seeded = settings(
     derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 MINIMAL = {"prompt": "a", "max_tokens": 9, "messages": [{"role": "user", "content": "a"}]}
+MINIMAL_RESPONSE = {"input": [{"role": "user", "content": "a"}], "max_output_tokens": 9}
 
 edges = st.sampled_from([-1, 0, 1, 2, 1e-45, 0.5, 49151, 49152, 65535, 2**31, 2**63, 2**64, 1e39])
 texts = st.text(st.characters() | st.sampled_from('"\\[],\ud800'), max_size=6)
@@ -32,6 +33,10 @@ messages = st.fixed_dictionaries(
     {"role": st.sampled_from(["system", "user", "assistant", "tool"]), "content": texts | values},
     optional={"name": values, "tool_calls": st.lists(calls, max_size=2)},
 )
+
+
+def minimal(body_type):
+    return MINIMAL_RESPONSE if body_type is GENERATING_ROUTES["/v1/responses"] else MINIMAL
 
 
 def check(server, body_type, data):
@@ -57,10 +62,12 @@ def check(server, body_type, data):
 def test_any_values_in_any_fields(server, body_type):
     @seeded
     @given(
-        st.dictionaries(st.sampled_from(body_type.__struct_fields__), edges | values, max_size=2)
+        st.dictionaries(
+            st.sampled_from(body_type.__struct_encode_fields__), edges | values, max_size=2
+        )
     )
     def run(fields):
-        check(server, body_type, json.dumps(MINIMAL | fields).encode())
+        check(server, body_type, json.dumps(minimal(body_type) | fields).encode())
 
     run()
 
@@ -69,7 +76,7 @@ def test_any_values_in_any_fields(server, body_type):
 @seeded
 @given(start=st.integers(0, 86), length=st.integers(0, 3), patch=st.binary(max_size=3))
 def test_any_damage_to_the_bytes(server, body_type, start, length, patch):
-    data = json.dumps(MINIMAL).encode()
+    data = json.dumps(minimal(body_type)).encode()
     check(server, body_type, data[:start] + patch + data[start + length :])
 
 

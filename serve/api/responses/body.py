@@ -1,0 +1,138 @@
+"""POST /v1/responses"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from serve.api.chat import ChatBody
+from serve.api.conversation import Message, Signature, Tool
+from serve.api.errors import BadField, refuse
+from serve.api.job import Job
+from serve.api.responses.items import Item, to_messages
+from serve.api.responses.reply import ResponseReply
+from serve.api.route import Reply
+from serve.api.sampling import SamplingFields
+from serve.api.served import ServedModel
+from serve.api.thinking import Thinking
+from serve.text.chat import Json
+
+OWN_NAMES = {"messages": "input", "max_tokens": "max_output_tokens"}
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "include": [["reasoning.encrypted_content"]],  # reasoning can be sent back as it is
+    "n": [1],
+    "truncation": ["disabled"],
+}
+
+
+class FunctionTool(Signature, kw_only=True, omit_defaults=True):
+    type: Literal["function"]
+
+    def to_chat(self) -> Tool:
+        return Tool(function=Signature(self.name, self.description, self.parameters))
+
+
+class ReasoningOptions(Struct):
+    """A model can only be told whether to reason, so the one effort is its usual one."""
+
+    effort: Literal["none", "medium"] | None = None
+    summary: Literal["auto"] | None = None
+
+    def to_thinking(self) -> Thinking | None:
+        if self.effort is None:
+            return None
+        return Thinking("reasoning", "disabled" if self.effort == "none" else "enabled")
+
+
+class TextFormat(Struct):
+    type: Literal["text"]
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+    verbosity: Literal["medium"] | None = None
+
+
+class ResponsesBody(SamplingFields, kw_only=True):
+    input: Annotated[str, Meta(min_length=1)] | Annotated[list[Item], Meta(min_length=1)]
+    instructions: str | None = None
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = field(
+        default=None, name="max_output_tokens"
+    )
+    tools: list[FunctionTool] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    chat_template_kwargs: Json | None = None
+    metadata: dict[str, str] | None = None
+    stream: bool | None = None
+
+    background: Any = None
+    cache_salt: Any = None
+    context_management: Any = None
+    conversation: Any = None
+    extra_key: Any = None
+    include: Any = None
+    max_tool_calls: Any = None
+    moderation: Any = None
+    previous_response_id: Any = None
+    priority: Any = None
+    prompt: Any = None
+    store: Any = None
+    top_logprobs: Any = None
+    truncation: Any = None
+
+    def __post_init__(self) -> None:
+        refuse(self, "background", "conversation", "previous_response_id", "prompt", "store")
+        refuse(self, "context_management", "max_tool_calls", "moderation", "top_logprobs")
+        refuse(self, "cache_salt", "extra_key", "priority", "max_completion_tokens")
+        refuse(self, *NEUTRAL_VALUES, neutral=NEUTRAL_VALUES)
+
+    @property
+    def needs_tokenizer(self) -> bool:
+        return True
+
+    def translate(self, model: ServedModel) -> tuple[Job, Reply]:
+        thinking = self.reasoning.to_thinking() if self.reasoning else None
+        try:
+            job = self._to_chat(thinking).to_job(model)
+        except BadField as error:
+            raise error.rename(OWN_NAMES) from None
+        if thinking:
+            job = thinking.apply(job)
+        return job, ResponseReply(self._echo(model, job), job, bool(self.stream))
+
+    def _to_chat(self, thinking: Thinking | None) -> ChatBody:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        items = (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        variables = thinking.to_variables() if thinking else {}
+        return ChatBody(
+            messages=system + to_messages(items),
+            chat_template_kwargs=(self.chat_template_kwargs or {}) | variables,
+            tools=[tool.to_chat() for tool in self.tools or ()],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            **{name: getattr(self, name) for name in SamplingFields.__struct_fields__},
+        )
+
+    def _echo(self, model: ServedModel, job: Job) -> Json:
+        """A response repeats the settings that it was made with."""
+        sampling = job.prompts[0].sampling
+        return {
+            "model": model.name,
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "tools": self.tools or [],
+            "tool_choice": self.tool_choice or "auto",
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "reasoning": self.reasoning,
+            "text": {"format": {"type": "text"}},
+            "metadata": self.metadata or {},
+            "previous_response_id": None,
+            "store": False,
+            "truncation": "disabled",
+        }
