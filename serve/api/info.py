@@ -40,6 +40,17 @@ def describe_model(model: ServedModel) -> Json:
     }
 
 
+def describe_tokenizer(model: ServedModel) -> Json:
+    """With this route, lm-eval uses /tokenize and needs no copy of the tokenizer."""
+    tokenizer = model.tokenizer
+    return {
+        "bos_token": tokenizer.bos_text,
+        "eos_token": tokenizer.eos_text,
+        "pad_token": tokenizer.pad_text,
+        "chat_template": tokenizer.chat.find_source("default") or None,
+    }
+
+
 def describe_loads(model: ServedModel) -> Json:
     return {
         "timestamp": datetime.now(UTC).isoformat(),

@@ -43,6 +43,7 @@ DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
     "/get_model_info": info.describe_model,
     "/server_info": info.describe_server,
     "/get_server_info": info.describe_server,
+    "/tokenizer_info": info.describe_tokenizer,
     "/v1/loads": info.describe_loads,
     "/get_load": info.describe_load_for_router,
 }

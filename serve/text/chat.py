@@ -34,10 +34,12 @@ class ChatTemplate:
     @property
     def source(self) -> str:
         """The template's text. Of several, the one that is used with tools."""
+        return self.find_source("tool_use") or self.find_source("default")
+
+    def find_source(self, name: str) -> str:
+        """The text of the template with this name. A model's only template has every name."""
         source = self._pretrained.chat_template or ""
-        if isinstance(source, dict):
-            return source.get("tool_use") or source.get("default", "")
-        return source
+        return source.get(name, "") if isinstance(source, dict) else source
 
     def encode(
         self,

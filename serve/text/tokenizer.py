@@ -25,6 +25,9 @@ class Tokenizer:
         self.backend.no_padding()
         self.chat = ChatTemplate(pretrained)
         self.eos_token: int | None = pretrained.eos_token_id
+        self.bos_text: str | None = pretrained.bos_token
+        self.eos_text: str | None = pretrained.eos_token
+        self.pad_text: str | None = pretrained.pad_token
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token in added if added[token].special)
         # SentencePiece drops the space that starts a text. Output continues a prompt, so it is
@@ -33,11 +36,10 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         self.special_tokens_but = cache(self._special_tokens_but)
         self._anchor_length = len(self.backend.decode(self.anchor))
-        self._bos_text: str | None = pretrained.bos_token
 
     def encode(self, text: str, adds_special_tokens: bool = True) -> list[int]:
         """A prompt's tokens. A text that starts with BOS does not get a second one."""
-        has_bos = bool(self._bos_text and text.startswith(self._bos_text))
+        has_bos = bool(self.bos_text and text.startswith(self.bos_text))
         adds = adds_special_tokens and not has_bos
         return self.backend.encode_batch_fast([text], add_special_tokens=adds)[0].ids
 

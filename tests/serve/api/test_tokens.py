@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize and /tokenizer_info."""
 
 import pytest
 
@@ -15,6 +15,18 @@ def test_a_text_survives_the_round_trip(server, tokenizer, prefix):
     assert answer.json == {"tokens": tokens, "count": len(tokens), "max_model_len": 65536}
     answer = server.fetch(f"{prefix}/detokenize", {"tokens": tokens, "model": "any"})
     assert answer.json == {"text": TEXT, "prompt": TEXT}
+
+
+def test_lm_eval_learns_the_special_tokens_and_the_template(server, tokenizer):
+    info = server.fetch("/tokenizer_info").json
+    assert info == {
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|im_end|>",
+        "chat_template": tokenizer.chat.source,
+    }
+    answer = server.fetch("/tokenize", {"prompt": info["eos_token"], "add_special_tokens": False})
+    assert answer.json["tokens"] == [tokenizer.eos_token]
 
 
 def test_batches_and_empty_inputs(server):
