@@ -11,7 +11,7 @@ from serve.api.errors import BadField, refuse
 from serve.api.generate_reply import GenerateReply, Style
 from serve.api.job import Job, make_job
 from serve.api.limits import MAX_CHOICES, MAX_JOB_TOKENS, MAX_RID_CHARS
-from serve.api.prompts import LISTS_OF_IDS, decode_prompts, holds_text
+from serve.api.prompts import LISTS_OF_IDS, decode_id_lists
 from serve.api.sampling import Count, SamplingFields, Seed, TopLogprobs
 from serve.api.served import ServedModel
 
@@ -107,9 +107,8 @@ class GenerateBody(Struct, kw_only=True):
             return [self.text], False
         if self.text is not None:
             return self.text or [""], True
-        if holds_text(ids := bytes(self.input_ids)):
-            raise BadField("input_ids", "must be a list of token ids, or a list of such lists")
-        return decode_prompts(ids, "input_ids", model.vocab_size), bool(LISTS_OF_IDS.match(ids))
+        ids = bytes(self.input_ids)
+        return decode_id_lists(ids, "input_ids", model.vocab_size), bool(LISTS_OF_IDS.match(ids))
 
     def _make_job(self, model: ServedModel, prompts: Prompts, params: SamplingParams) -> Job:
         is_unset = params.max_tokens is UNSET

@@ -14,6 +14,8 @@ from serve.api.sampling import not_in_vocabulary
 SLICE_BYTES = 2**15
 TEXTS = re.compile(rb'(\[\s*)?"')
 LISTS_OF_IDS = re.compile(rb"\[\s*\[")
+ID_SHAPES = "a list of token ids or a list of such lists"
+PROMPT_SHAPES = f"a text, a list of texts, {ID_SHAPES}"
 
 
 def holds_text(data: bytes) -> bool:
@@ -22,20 +24,29 @@ def holds_text(data: bytes) -> bool:
 
 def decode_prompts(data: bytes, field: str, vocab_size: int) -> "list[str] | list[array[int]]":
     """`data` is one valid JSON value. The ids come as unsigned arrays."""
+    if not holds_text(data):
+        return decode_id_lists(data, field, vocab_size, PROMPT_SHAPES)
     try:
-        if holds_text(data):
-            texts = json.decode(data, type=str | list[str])
-            return [texts] if isinstance(texts, str) else texts
+        texts = json.decode(data, type=str | list[str])
+    except UnicodeDecodeError:
+        raise BadField(field, "holds invalid Unicode") from None
+    except DecodeError:
+        raise BadField(field, f"must be {PROMPT_SHAPES}") from None
+    return [texts] if isinstance(texts, str) else texts
+
+
+def decode_id_lists(
+    data: bytes, field: str, vocab_size: int, shapes: str = ID_SHAPES
+) -> "list[array[int]]":
+    """`shapes` is what the field may hold, in the words of an error."""
+    try:
         if LISTS_OF_IDS.match(data):
             lists = data[1:-1].rstrip().removesuffix(b"]").split(b"]")
             return [_decode_ids(ids.lstrip(b", \t\r\n")) for ids in lists]
         return [_decode_ids(data[:-1])]
     except OverflowError:
         raise not_in_vocabulary(field, vocab_size) from None
-    except UnicodeDecodeError:
-        raise BadField(field, "holds invalid Unicode") from None
-    except DecodeError:
-        shapes = "a text, a list of token ids, a list of texts or a list of lists of ids"
+    except (DecodeError, UnicodeDecodeError):
         raise BadField(field, f"must be {shapes}") from None
 
 

@@ -10,7 +10,7 @@ from serve.api.chat import ChatBody
 from serve.api.errors import BadField
 from serve.api.limits import MAX_CHOICES, MAX_CONVERTED_LENGTH
 from serve.api.parsing import parse
-from serve.api.prompts import LISTS_OF_IDS, decode_prompts, holds_text
+from serve.api.prompts import LISTS_OF_IDS, decode_id_lists
 from serve.api.sampling import not_in_vocabulary
 from serve.api.served import ServedModel
 from serve.text.chat import Json
@@ -33,6 +33,8 @@ class TokenizeBody(Struct, kw_only=True):
         if self.prompt is None:
             lists = [self._encode_chat(model)]
         else:
+            if self.tools:
+                raise BadField("tools", "need messages, not a prompt")
             texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
             _check_size("prompt", texts, "characters")
             lists = [
@@ -68,12 +70,10 @@ class DetokenizeBody(Struct, kw_only=True):
         return {"text": decode(skips is not False), "prompt": decode(skips is True)}
 
     @staticmethod
-    def _read_ids(data: bytes, vocab_size: int) -> list[list[Any]]:
-        if holds_text(data):
-            raise not_in_vocabulary("tokens", vocab_size)
-        arrays = decode_prompts(data, "tokens", vocab_size)
+    def _read_ids(data: bytes, vocab_size: int) -> list[list[int]]:
+        arrays = decode_id_lists(data, "tokens", vocab_size)
         _check_size("tokens", arrays, "ids")
-        lists: list[list[Any]] = [list(ids) for ids in arrays]
+        lists = [ids.tolist() for ids in arrays]
         if any(max(ids, default=0) >= vocab_size for ids in lists):
             raise not_in_vocabulary("tokens", vocab_size)
         return lists

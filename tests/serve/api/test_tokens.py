@@ -57,6 +57,7 @@ def test_special_tokens(server, tokenizer, skips, text, prompt):
     ("path", "body", "field"),
     [
         ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a", "tools": TOOLS}, "tools"),
         ("/tokenize", {"prompt": "a" * (2**20 + 1)}, "prompt"),
         ("/tokenize", {"messages": [{"role": "nobody"}]}, "messages"),
         ("/tokenize", {"messages": HELLO, "add_generation_prompt": False}, "add_generation_prompt"),
