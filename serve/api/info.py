@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
 
-from serve.api.openai import Json
 from serve.api.served import ServedModel
+from serve.text.chat import Json
 
 WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
 MODEL_SETTINGS = (
@@ -37,6 +37,17 @@ def describe_model(model: ServedModel) -> Json:
         "has_audio_understanding": False,
         "preferred_sampling_params": None,
         "weight_version": WEIGHT_VERSION,
+    }
+
+
+def describe_tokenizer(model: ServedModel) -> Json:
+    """With this route, lm-eval uses /tokenize and needs no copy of the tokenizer."""
+    tokenizer = model.tokenizer
+    return {
+        "bos_token": tokenizer.bos_text,
+        "eos_token": tokenizer.eos_text,
+        "pad_token": tokenizer.pad_text,
+        "chat_template": tokenizer.chat.find_source("default") or None,
     }
 
 
