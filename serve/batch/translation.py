@@ -8,9 +8,9 @@ from serve.api.errors import ApiError, BadField
 from serve.api.job import Job
 from serve.api.limits import MAX_BODY_BYTES
 from serve.api.parsing import parse
+from serve.api.pipeline import _check_kept_logprobs
 from serve.api.route import Reply
 from serve.api.served import ServedModel
-from serve.api.server import _check_kept_logprobs
 from serve.batch.requests import BadLine, Envelope, Line
 from serve.batch.results import Result
 
@@ -51,5 +51,5 @@ def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]
     job, reply = parse(bytes(envelope.body), GENERATING_ROUTES[envelope.url]).translate(model)
     if reply.is_streamed:
         raise BadField("stream", "is not possible in a batch")
-    _check_kept_logprobs(job)
+    _check_kept_logprobs(job, "max_tokens")
     return job, reply

@@ -14,6 +14,8 @@ def test_each_route_answers_in_openais_batch_format(batch):
     lines += [
         request(url, url, messages=messages) for url in ("/v1/chat/completions", "/v1/messages")
     ]
+    responses = {"url": "/v1/responses", "body": {"input": "Hello", "max_output_tokens": 16}}
+    lines.append(json.dumps({"custom_id": "responses"} | responses))
     batch.input.write_text("\n".join(lines))
     batch.run()
     results = {result["custom_id"]: result for result in read_results(batch.output)}
@@ -25,6 +27,7 @@ def test_each_route_answers_in_openais_batch_format(batch):
     assert bodies["empty"]["choices"][0]["text"] == ""
     assert bodies["/v1/chat/completions"]["choices"][0]["message"]["content"]
     assert bodies["/v1/messages"]["usage"]["output_tokens"] == 3
+    assert bodies["responses"]["usage"]["output_tokens"] == 16
 
 
 @pytest.mark.parametrize(
