@@ -1,5 +1,6 @@
 """What the layers know of a step."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,3 +13,5 @@ class Batch(NamedTuple):
     places: Places
     attend: Attend
     cache: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    # By layer, [num_tokens, hidden_size] buffers to fill with the residual stream that enters it.
+    taps: Mapping[int, Tensor] = {}

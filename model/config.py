@@ -49,9 +49,14 @@ def load_model_config(
     context_length: int | None = None,
     overrides: dict[str, Any] | None = None,
     trust_remote_code: bool = False,
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    ep_size: int = 1,
 ) -> ModelConfig:
     from transformers import AutoConfig
 
+    if quantization or kv_cache_dtype != "auto" or ep_size > 1:
+        raise ModelError("--quantization, --kv-cache-dtype and --ep-size are not supported")
     fields = _read_fields(folder / "config.json", overrides or {})
     family = FAMILIES[_find_architecture(fields)]
     try:

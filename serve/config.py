@@ -10,10 +10,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from launch.process import API_KEY_VARIABLE
-from serve.foreign_flags import NO_SPECULATION, add_foreign_flags
+from serve.foreign_flags import add_foreign_flags
 
 ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
+DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NONE")
+QUANTIZATIONS = ("fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", "llama3", "mistral", "deepseekv3")
 REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1")
@@ -52,7 +54,7 @@ FRACTION = _checked(float, lambda x: 0 < x <= 1, "a number above 0 and at most 1
 FACTOR = _checked(float, lambda x: 0 <= x < math.inf, "a number of 0 or more")
 SECONDS = _checked(float, lambda x: 0 < x <= 1e7, "seconds, above 0 and at most 1e7")
 JSON_OBJECT = _checked(json.loads, lambda value: isinstance(value, dict), "a JSON object")
-DRAFTER = _checked(str.upper, lambda name: name == "NONE", f"NONE ({NO_SPECULATION})")
+DRAFTER = _checked(str.upper, DRAFTERS.__contains__, f"one of {', '.join(DRAFTERS)}")
 SHARD = _checked(_split_shard, lambda pair: 0 <= pair[0] < pair[1], "K/N with K from 0 to N - 1")
 SWITCH = {"action": "store_true"}
 
@@ -91,6 +93,12 @@ class Config:
     download_dir: str | None = _model(None, TEXT, "the download cache (default: the Hub's own)")
     trust_remote_code: bool = _model(False, SWITCH, "allow Python that comes with the checkpoint")
     dtype: str = _model("auto", _one_of(*DTYPES), "of weights, activations and the KV cache")
+    quantization: str | None = _model(
+        None,
+        _one_of(*QUANTIZATIONS),
+        "fp8 quantizes while loading; any other only confirms the checkpoint's format",
+    )
+    kv_cache_dtype: str = _model("auto", _one_of("auto", "fp8_e4m3"), "auto follows --dtype")
     load_format: str = _model(
         "auto", _one_of("auto", "safetensors", "dummy"), "dummy makes random weights"
     )
@@ -135,6 +143,13 @@ class Config:
     tp_size: int | None = _devices(
         None, COUNT, "tensor-parallel ranks (default: torchrun's)", "--tp", "--tensor-parallel-size"
     )
+    ep_size: int = _devices(
+        1,
+        COUNT,
+        "groups of ranks that each hold some of the experts",
+        "--ep",
+        "--expert-parallel-size",
+    )
     base_gpu_id: int = _devices(0, INDEX, "the GPU of each node's first rank")
 
     mem_fraction_static: float | None = _scheduling(
@@ -178,7 +193,21 @@ class Config:
         None, COUNT, "the largest of them (default: computed)", "--cuda-graph-max-bs-decode"
     )
 
-    speculative_algorithm: str = _speculation("NONE", DRAFTER, "how to draft tokens")
+    speculative_algorithm: str | None = _speculation(
+        None, DRAFTER, f"{', '.join(DRAFTERS)} (default: NGRAM on the CPU, NONE on a GPU)"
+    )
+    speculative_draft_model_path: str | None = _speculation(
+        None, TEXT, "a folder or a Hub id (default: the model's NextN)", "--speculative-draft-model"
+    )
+    speculative_num_steps: int | None = _speculation(
+        None, COUNT, "the most drafts in a row (default: by the algorithm)"
+    )
+    speculative_eagle_topk: int | None = _speculation(
+        None, COUNT, "the most alternatives after one token (default: 1)"
+    )
+    speculative_num_draft_tokens: int | None = _speculation(
+        None, COUNT, "the most tokens of a request in a step, its last one included"
+    )
 
     batch_input: str | None = _batch(None, TEXT, "run this OpenAI batch file, then exit")
     batch_output: str | None = _batch(None, TEXT, "the file of results; a second run resumes it")

@@ -11,8 +11,6 @@ class Foreign(NamedTuple):
     harmless: tuple[str, ...] = ()  # values that ask for what the server does anyway
 
 
-NO_SPECULATION = "there is no drafter. Leave out the --speculative flags, which only affect speed"
-
 # These cannot change a result.
 HINTS = (
     Foreign(
@@ -39,21 +37,13 @@ MISSING_FEATURES = (
         ("1",),
     ),
     Foreign(
-        "--enable-dp-attention --attn-dp-size --ep-size --ep --expert-parallel-size "
-        "--pp-size --pipeline-parallel-size",
+        "--enable-dp-attention --attn-dp-size --pp-size --pipeline-parallel-size",
         "split the model with --tp",
         ("1",),
     ),
     Foreign("--nnodes", "give it to torchrun, before -m serve", ("1",)),
     Foreign("--node-rank", "give it to torchrun, before -m serve", ("0",)),
     Foreign("--dist-init-addr --nccl-init-addr", "give torchrun --master-addr and --master-port"),
-    Foreign("--quantization", "serve an unquantized checkpoint, with a larger --tp if need be"),
-    Foreign("--kv-cache-dtype", "the KV cache has the model's type, which --dtype sets", ("auto",)),
-    Foreign(
-        "--speculative-draft-model-path --speculative-draft-model --speculative-num-steps "
-        "--speculative-eagle-topk --speculative-num-draft-tokens",
-        NO_SPECULATION,
-    ),
     Foreign(
         "--speculative-accept-threshold-single --speculative-accept-threshold-acc",
         "leave it out: output always follows the model's own distribution",

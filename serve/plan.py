@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from serve.request import Logprobs
+from serve.request import Constraint, Logprobs
 
 Ints = NDArray[np.int32]
 Records = NDArray[np.void]
@@ -66,6 +66,22 @@ class StepResult(Struct):
 
     tokens: list[list[int]]
     logprobs: dict[int, list[Logprobs]]  # by index into `tokens`, for the rows that asked
+
+
+class Tree(NamedTuple):
+    """A constrained row's part of a step. Node 0 is its last token, and the others are drafts."""
+
+    constraint: Constraint
+    first_node: int  # among the step's nodes
+    drafts: list[int]
+    parents: list[int]  # of each draft; a parent precedes its children
+
+
+class Masks(NamedTuple):
+    """The tokens that may follow some of a step's nodes."""
+
+    nodes: Ints
+    bits: Ints  # [len(nodes), vocab_size / 32 rounded up]; token t is bit t % 32 of word t // 32
 
 
 class PendingStep(NamedTuple):

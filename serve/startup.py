@@ -94,6 +94,19 @@ async def load(
     return Stepper(Channel(groups.plans, store, device, worker), runner, worker, depth)
 
 
+def read_model_config(config: Config, folder: Path) -> ModelConfig:
+    return load_model_config(
+        folder,
+        dtype=config.dtype,
+        context_length=config.context_length,
+        overrides=config.json_model_override_args,
+        trust_remote_code=config.trust_remote_code,
+        quantization=config.quantization,
+        kv_cache_dtype=config.kv_cache_dtype,
+        ep_size=config.ep_size,
+    )
+
+
 async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
     device = await asyncio.to_thread(choose_device, config.device, world, config.base_gpu_id)
     logger.info("Serving %s on %s", config.model_path, describe_device(device))
@@ -118,13 +131,7 @@ def _open_source(config: Config, world: World) -> Source:
         wait_for_key(store, downloaded)
     folders = find_folders(config, may_download=world.local_rank == 0)
     store.set(downloaded, "")
-    model_config = load_model_config(
-        folders.model,
-        dtype=config.dtype,
-        context_length=config.context_length,
-        overrides=config.json_model_override_args,
-        trust_remote_code=config.trust_remote_code,
-    )
+    model_config = read_model_config(config, folders.model)
     if world.size > world.local_size:
         paths = [folders.model / "config.json", *_weight_files(config, folders.model)]
         check_same(store, world.rank, "model", fingerprint(paths))

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from model.config import load_model_config
 from model.sharding import Shard
 from serve.config import Config
 from serve.request import Request, Sampling
 from serve.runner.build import build_runner
 from serve.scheduler.scheduler import Scheduler
+from serve.startup import read_model_config
 
 CPU = torch.device("cpu")
 
@@ -36,12 +36,7 @@ class Reply:
 class Offline:
     def __init__(self, folder, device=CPU, drafter=None, shard=None, **options):
         config = Config(**{"dtype": "float32", "max_total_tokens": 4096} | options)
-        model = load_model_config(
-            folder,
-            dtype=config.dtype,
-            context_length=config.context_length,
-            overrides=config.json_model_override_args,
-        )
+        model = read_model_config(config, folder)
         self.runner = build_runner(config, model, folder, device, shard or Shard(), drafter)
         self.runner.cache.fill_(torch.nan)  # whatever reads an unwritten slot is found out
         self.scheduler = Scheduler(

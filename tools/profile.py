@@ -16,7 +16,6 @@ from launch.device import choose_device
 from launch.groups import join_groups
 from launch.store import connect_store
 from launch.world import read_world
-from model.config import load_model_config
 from model.sharding import Shard
 from serve.config import parse_config
 from serve.download import find_folders
@@ -24,6 +23,7 @@ from serve.plan import PendingStep, StepPlan
 from serve.runner.build import build_runner
 from serve.runner.runner import Runner
 from serve.runner.warmup import trial_plan
+from serve.startup import read_model_config
 
 NUM_STEPS = 10
 NUM_LINES = 14
@@ -123,13 +123,7 @@ def main() -> None:
         torch.cuda.set_device(device)
     groups = join_groups(world, device, connect_store(world))
     folder = find_folders(config, may_download=True).model
-    model = load_model_config(
-        folder,
-        dtype=config.dtype,
-        context_length=config.context_length,
-        overrides=config.json_model_override_args,
-        trust_remote_code=config.trust_remote_code,
-    )
+    model = read_model_config(config, folder)
     runner = build_runner(
         config, model, folder, device, Shard(world.rank, world.size, groups.compute)
     )

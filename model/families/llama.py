@@ -33,7 +33,10 @@ class Llama:
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states, [num_tokens, hidden_size]."""
         residual, update = self.vocabulary.embed(batch.places.token), None
-        for layer in self._layers:
-            update = layer.attention(layer.attention_norm(residual, update), self._cos_sin, batch)
+        for index, layer in enumerate(self._layers):
+            hidden = layer.attention_norm(residual, update)
+            if index in batch.taps:
+                batch.taps[index].copy_(residual)
+            update = layer.attention(hidden, self._cos_sin, batch)
             update = layer.mlp(layer.mlp_norm(residual, update))
         return self._norm(residual, update)

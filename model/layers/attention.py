@@ -6,13 +6,20 @@ from model.layers.linear import InputSplitLinear, OutputSplitLinear, Projection
 from model.sharding import Shard, scale
 from model.weights import Slice, Weights
 from ops.rope import HeadNorms, rotate_and_store
+from ops.tables import Places
 
 
 class SelfAttention:
     """Grouped-query attention with rotary positions."""
 
     def __init__(
-        self, weights: Weights, name: str, config: ModelConfig, shard: Shard, layer: int
+        self,
+        weights: Weights,
+        name: str,
+        config: ModelConfig,
+        shard: Shard,
+        layer: int,
+        num_inputs: int | None = None,
     ) -> None:
         head_dim, variant = config.head_dim, config.variant
         heads, kv_heads = shard.heads(config.num_heads, config.num_kv_heads)
@@ -24,7 +31,7 @@ class SelfAttention:
             Projection(f"{name}.v_proj", kv_width, kv_share),
         ]
         self._qkv = OutputSplitLinear(
-            weights, projections, config.hidden_size, variant.has_qkv_bias
+            weights, projections, num_inputs or config.hidden_size, variant.has_qkv_bias
         )
         shape = config.hidden_size, width
         self._output = InputSplitLinear(
@@ -37,6 +44,10 @@ class SelfAttention:
         self._layer, self._window = layer, config.windows[layer]
 
     def __call__(self, hidden: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        cache = batch.cache[self._layer]
-        queries = rotate_and_store(self._qkv(hidden), self._norms, cos_sin, batch.places, cache)
-        return self._output(batch.attend(queries, cache, self._window).flatten(1))
+        queries = self.store(hidden, cos_sin, batch.places, batch.cache)
+        attended = batch.attend(queries, batch.cache[self._layer], self._window)
+        return self._output(attended.flatten(1))
+
+    def store(self, hidden: Tensor, cos_sin: Tensor, places: Places, cache: Tensor) -> Tensor:
+        """Write the tokens' keys and values, and return their queries."""
+        return rotate_and_store(self._qkv(hidden), self._norms, cos_sin, places, cache[self._layer])

@@ -28,10 +28,20 @@ class Geometry(NamedTuple):
     windows: frozenset[int]  # of all layers
     page_size: int
     max_width: int  # of a stream's row
+    first_key: int = 0  # no token sees the keys before it
 
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one token in one layer's cache."""
+        return self.new_cache(1, 1, torch.device("meta")).nbytes
+
+    def new_cache(self, num_layers: int, num_slots: int, device: torch.device) -> Tensor:
+        shape = num_layers, 2, num_slots, self.num_kv_heads, self.head_dim
+        return torch.empty(shape, dtype=self.dtype, device=device)
 
 
 class Spans(NamedTuple):

@@ -56,7 +56,7 @@ class PlainAttention:
 
     def _gather(self, tokens: Tensor, places: Places) -> Group:
         last = tokens[:, -1:]
-        keys = _arange(int(places.end[last].max()), tokens)
+        keys = _arange(int(places.end[last].max()), tokens)[self._geometry.first_key :]
         # Past its end a row repeats its last key: an unwritten slot may hold NaN; 0 * NaN is NaN.
         read = keys.minimum(places.end[last] - 1)
         slots = find_slots(self._page_table, places.row[last], read, self._geometry.page_size)

@@ -76,10 +76,11 @@ class TiledAttention:
         return attend
 
     def _plan(self, spans: Spans, num_tokens: int, load: Load | None) -> Plan:
-        geometry, first_keys = self._geometry, np.zeros_like(spans.length)
+        geometry = self._geometry
+        first_keys = np.full_like(spans.length, geometry.first_key)
         if 0 not in geometry.windows:  # `length` is beyond the true one by a tree and a rounding
             reach = max(geometry.windows) + MAX_TREE_WIDTH + KEY_ALIGNMENT
-            first_keys = np.maximum(spans.length - reach, 0)
+            first_keys = np.maximum(spans.length - reach, first_keys)
         narrow = self._tiling(narrow_tile(geometry, num_tokens))
         runs = find_runs(spans, first_keys, narrow.num_tokens, self._min_saving)
         if load is None:

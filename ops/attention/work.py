@@ -64,7 +64,7 @@ def items_offset(num_tokens: int) -> int:
 def find_runs(spans: Spans, first_keys: Ints, max_narrow_width: int, min_saving: int) -> Runs:
     """`first_keys` skips what is outside each row's window. Prefixes are shared only if that saves
     reading `min_saving` keys."""
-    prefixes, covered = _find_prefixes(spans, min_saving)
+    prefixes, covered = _find_prefixes(spans, int(first_keys.min(initial=2**30)), min_saving)
     own = Tiles(spans.start, spans.width, spans.row, np.maximum(covered, first_keys), spans.length)
     is_wide = spans.width > max_narrow_width
     streams = _select(own._replace(end_key=own.end_key + own.width), ~is_wide)
@@ -85,9 +85,9 @@ def plan_work(runs: Runs, num_tokens: int, narrow: Tiling, wide: Tiling) -> Ints
     return np.concatenate([head, narrow_items.ravel(), wide_items.ravel()])
 
 
-def _find_prefixes(spans: Spans, min_saving: int) -> tuple[list[Tiles], Ints]:
+def _find_prefixes(spans: Spans, first_key: int, min_saving: int) -> tuple[list[Tiles], Ints]:
     """Runs of rows that share keys, outermost level first, and how many keys of each they cover."""
-    covered = np.zeros_like(spans.shared)
+    covered = np.full_like(spans.shared, first_key)
     if spans.shared.sum() < min_saving:
         return [], covered
     levels: list[Tiles] = []

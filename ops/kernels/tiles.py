@@ -77,8 +77,7 @@ def splits_in_halves(num_tokens: int, num_outputs: int, num_inputs: int) -> bool
 def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     """Few rows get few programs with long strides, which leaves fewer parts to merge."""
     num_sms = chip.current_chip().num_sms
-    tree = next_power_of_2(geometry.group_size * geometry.max_width)
-    num_queries = max(16, next_power_of_2(geometry.group_size), min(tree, 64))
+    num_queries = max(16, next_power_of_2(geometry.group_size))  # larger trees get wide tiles
     if num_queries > 16 or not _is_light(geometry):
         return AttentionTile(False, num_queries, 32, 4, 3, 3 * num_sms)
     if num_tokens <= 4:

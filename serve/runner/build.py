@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from model.build import build_model, find_geometry, start_weights
 from model.checkpoint import Checkpoint
 from model.config import ModelConfig, check_tie
 from model.errors import ModelError
-from model.families.llama import Llama
 from model.sharding import Shard
 from model.weights import Weights
 from ops.attention.choose import choose_attention, load_chunk_attention
@@ -44,8 +44,8 @@ def build_runner(
         background = ThreadPoolExecutor(1, "flashinfer")
         long_chunks = background.submit(load_chunk_attention, geometry, device)
         background.shutdown(wait=False)
-        weights = Weights(model_config.dtype, device)
-        model = Llama(weights, model_config, shard)
+        weights = start_weights(model_config, device)
+        model = build_model(weights, model_config, shard)
         capacity = choose_capacity(
             config, model_config, geometry, shard, device, weights.num_bytes, device_bytes
         )
@@ -80,14 +80,10 @@ def build_runner(
 def _find_geometry(
     config: Config, model: ModelConfig, shard: Shard, drafter: Drafter | None
 ) -> Geometry:
-    heads, kv_heads = shard.heads(model.num_heads, model.num_kv_heads)
     max_width = drafter.max_width if drafter else 1
     # A window is measured in keys, which inside a tree are not positions.
     assert max_width <= min([MAX_TREE_WIDTH, *filter(None, model.windows)])
-    return Geometry(
-        len(heads), len(kv_heads), model.head_dim, model.dtype, frozenset(model.windows),
-        config.page_size, max_width,
-    )  # fmt: skip
+    return find_geometry(model, shard, config.page_size, max_width)
 
 
 def _choose_graph_sizes(config: Config, geometry: Geometry, device: torch.device) -> list[int]:

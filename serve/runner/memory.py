@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from model.build import count_activations
 from model.config import ModelConfig
 from model.errors import ModelError
 from model.sharding import Shard
@@ -67,8 +68,7 @@ def choose_capacity(
     pool_bytes = _choose_pool_bytes(
         config, device, shard, device_bytes, weight_bytes, working_bytes
     )
-    kv_size = 2 * model.num_layers * geometry.num_kv_heads * geometry.head_dim
-    num_slots = least(pool_bytes // (kv_size * model.dtype.itemsize + 4))
+    num_slots = least(pool_bytes // (model.num_layers * geometry.slot_bytes + 4))
     if config.max_total_tokens and config.max_total_tokens > num_slots > 0:
         log.warning("--max-total-tokens is more than fits; the KV pool has %d tokens", num_slots)
     # Slots are numbered in int32.
@@ -125,7 +125,7 @@ def _estimate_working_bytes(
 ) -> int:
     """An upper bound on all but the weights and the pool. Start-up runs the largest step too."""
     query_size = geometry.num_heads * geometry.head_dim
-    token_size = 3 * model.mlp_size // shard.size + 4 * model.hidden_size + 5 * query_size
+    token_size = count_activations(model, geometry, shard)
     num_tokens = capacity.max_step_tokens
     if device.type == "cuda":  # graphs have memory of their own
         num_tokens += min(num_tokens, DEFAULT_SIZES[-1])

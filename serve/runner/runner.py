@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from model.batch import Batch
-from model.families.llama import Llama
+from model.build import Model
 from model.sharding import Shard
 from ops.attention.interface import Attend, Attention, ChunkAttention, Geometry, Load
 from ops.penalties import adjust_logits
@@ -32,7 +32,7 @@ class Runner:
 
     def __init__(
         self,
-        model: Llama,
+        model: Model,
         shard: Shard,
         geometry: Geometry,
         capacity: Capacity,
@@ -51,8 +51,7 @@ class Runner:
         num_slots, vocab_size = capacity.num_pages * capacity.page_size, config.vocab_size
         floats = partial(torch.empty, dtype=config.dtype, device=self.device)
         ints = partial(torch.zeros, dtype=torch.int32, device=self.device)
-        heads = geometry.num_kv_heads, geometry.head_dim
-        self.cache = floats((config.num_layers, 2, num_slots, *heads))
+        self.cache = geometry.new_cache(config.num_layers, num_slots, self.device)
         self.hidden = floats((num_nodes, config.hidden_size))
         self.logits = floats((num_nodes * (shard.rank == 0), vocab_size), dtype=torch.float32)
         self.accepted = ints((num_nodes, 2))

@@ -87,6 +87,21 @@ def test_flashinfer_takes_long_chunks(randn, half, kernel_device, page_size):
     torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
 
 
+def test_keys_before_the_first_are_never_read(randn, monkeypatch):
+    from ops.attention import tiled
+
+    monkeypatch.setattr(tiled, "MIN_SAVED_BYTES", 1)
+    scene = Scene(STEPS["nested prefixes"], randn().device, max_width=4)
+    geometry = Geometry(2, 1, 16, torch.float32, {0}, 4, 4, first_key=1)
+    queries, cache = randn(scene.num_tokens, 2, 16), scene.cache(1, 16, torch.float32)
+    cache[:, scene.tables.pages[:, 0] * 4] = torch.nan
+
+    actual = attend(tiled.TiledAttention, scene, geometry, queries, cache)
+
+    expected = attend(PlainAttention, scene, geometry, queries, cache)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
 def read_items(work, num_tokens):
     items = work[items_offset(num_tokens) :].reshape(-1, ITEM_SIZE).tolist()
     return items[: work[0]], items[work[0] :]

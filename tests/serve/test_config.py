@@ -43,6 +43,7 @@ def test_both_generations_of_names_mean_the_same():
         "--cuda-graph-bs 1 -2",
         "--json-model-override-args [1]",
         "--speculative-algorithm MAGIC",
+        "--kv-cache-dtype fp8_e5m2",
         "--allowed-hosts https://site.example",
         "--no-such-flag",
     ],
@@ -83,9 +84,7 @@ def test_hints_and_harmless_values_change_nothing_but_the_log():
         ("--dp 2", "behind a router"),
         ("--enable-dp-attention", "--tp"),
         ("--nnodes 2", "torchrun"),
-        ("--kv-cache-dtype fp8_e5m2", "--dtype"),
         ("--lora-paths a=b c=d", "merge the adapter"),
-        ("--speculative-algorithm EAGLE", "Leave out the --speculative flags"),
     ],
 )
 def test_a_missing_feature_stops_the_launch_with_an_alternative(line, advice, capsys):
