@@ -29,13 +29,22 @@ class Shard:
         if self.size <= num_kv_heads:
             kv_heads = _portion(num_kv_heads, self.rank, self.size)
             return scale(kv_heads, group_size), kv_heads
-        teams = [_portion(self.size, kv_head, num_kv_heads) for kv_head in range(num_kv_heads)]
-        kv_head, team = next((i, team) for i, team in enumerate(teams) if self.rank in team)
+        kv_head, team = self._find_team(num_kv_heads)
         members, first = (
             _portion(group_size, team.index(self.rank), len(team)),
             kv_head * group_size,
         )
         return range(first + members.start, first + members.stop), range(kv_head, kv_head + 1)
+
+    def experts(self, num_experts: int, num_teams: int) -> tuple[range, "Shard"]:
+        """This rank's experts, and its place in the team of ranks that splits their widths."""
+        if num_teams > min(self.size, num_experts):
+            raise ModelError(
+                f"--ep-size {num_teams} is more than the {self.size} ranks or the {num_experts} "
+                "experts; lower it"
+            )
+        index, team = self._find_team(num_teams)
+        return _portion(num_experts, index, num_teams), Shard(team.index(self.rank), len(team))
 
     def split(self, width: int) -> list[range]:
         """Every rank's share of a width."""
@@ -66,6 +75,11 @@ class Shard:
         if pieces:
             trimmed = [piece[:, : len(share)] for piece, share in zip(pieces, shares, strict=True)]
             torch.cat(trimmed, dim=1, out=whole)
+
+    def _find_team(self, num_teams: int) -> tuple[int, range]:
+        """The index and the ranks of this rank's team, among near-equal ones."""
+        teams = (_portion(self.size, index, num_teams) for index in range(num_teams))
+        return next((index, team) for index, team in enumerate(teams) if self.rank in team)
 
 
 def scale(indices: range, factor: int) -> range:

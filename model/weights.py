@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from model.checkpoint import Checkpoint
+from model.quantization import Quantization
 
 COPY_BYTES = 32 * 2**20  # at a time, in each thread
 NUM_THREADS = 8
@@ -28,8 +29,10 @@ class Slice(NamedTuple):
 
 
 class Weights:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
+    ) -> None:
+        self.device, self.quantization = device, quantization
         self._dtype = dtype
         self._targets: list[tuple[Slice, Tensor]] = []
 
@@ -37,13 +40,26 @@ class Weights:
     def num_bytes(self) -> int:
         return sum(target.nbytes for _, target in self._targets)
 
-    def declare(self, *slices: Slice) -> Tensor:
-        """An unfilled tensor for the slices, one below the other."""
+    def declare(self, *slices: Slice, dtype: torch.dtype | None = None) -> Tensor:
+        """An unfilled tensor for the slices, one below the other, in `dtype` or the model's.
+
+        It is never quantized: a matrix that the checkpoint has quantized is restored while loading.
+        Loading again fills the same memory, so keep views of it and never copies.
+        """
         heights = [len(piece.ranges[0]) for piece in slices]
         shape = sum(heights), *map(len, slices[0].ranges[1:])
-        tensor = torch.empty(shape, dtype=self._dtype, device=self.device)
+        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self.device)
         self._targets += zip(slices, tensor.split(heights), strict=True)
         return tensor
+
+    def declare_matrix(self, *slices: Slice) -> Tensor:
+        """As `declare`, but quantized where the model is. Only `ops.linear` can use it."""
+        return self.declare(*slices)
+
+    def declare_experts(self, experts: list[list[Slice]]) -> Tensor:
+        """Matrices of one shape, [num_experts, num_outputs, num_inputs], for `ops.experts`."""
+        matrices = self.declare(*(piece for slices in experts for piece in slices))
+        return matrices.unflatten(0, (len(experts), -1))
 
     def load(self, checkpoint: Checkpoint, shows_progress: bool) -> None:
         """Read this rank's slices. Nothing is overwritten unless all of them are there."""

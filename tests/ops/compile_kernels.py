@@ -1,11 +1,14 @@
 """Compile every kernel for a chip that is not here: `python -m tests.ops.compile_kernels 89`.
 
 The operations are called as a model calls them, so the tile rules choose what is compiled. Prints
-each kernel's name and shared memory as JSON.
+each kernel's name and shared memory as JSON. A file tests/ops/calls_*.py adds calls of its own by
+defining `call_for_compiling()`.
 """
 
 import json
 import sys
+from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -84,4 +87,6 @@ def call_every_operation():
 if __name__ == "__main__":
     kernels = compile_instead_of_launching(int(sys.argv[1]))
     call_every_operation()
+    for path in sorted(Path(__file__).parent.glob("calls_*.py")):
+        import_module(f"tests.ops.{path.stem}").call_for_compiling()
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels]))
