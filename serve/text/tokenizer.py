@@ -48,6 +48,10 @@ class Tokenizer:
         text = self.backend.decode([*self.anchor, *tokens], skip_special_tokens=False)
         return text[self._anchor_length :]
 
+    def list_token_bytes(self, vocab_size: int) -> list[bytes]:
+        """The bytes of each of a model's tokens. Those that the tokenizer lacks have none."""
+        return [self._token_bytes(token) for token in range(vocab_size)]
+
     def _special_tokens_but(self, *names: str) -> frozenset[int]:
         return self.special_tokens.difference(map(self.backend.token_to_id, names))
 

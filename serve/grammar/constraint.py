@@ -1,0 +1,115 @@
+"""One sequence's place in its grammar, and the request's rules that a grammar cannot state."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+import numpy as np
+from llguidance import LLMatcher
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from serve.grammar.cap import ReasoningCap, Thought
+from serve.grammar.vocabulary import Vocabulary
+
+Mask = NDArray[np.uint32]  # one row of `Masks.bits`
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """What the choices of one prompt must keep to.
+
+    Ending is put off, for `min_tokens` or `ignore_eos`, only while the grammar has a way to go on.
+    So the sampler must not bar any token by itself, and must stop at all of `stop_tokens`.
+    """
+
+    vocabulary: Vocabulary
+    matcher: LLMatcher | None  # at its start, where it stays
+    cap: ReasoningCap | None = None
+    stop_tokens: frozenset[int]  # with all of the model's EOS ids, if there is a matcher
+    min_tokens: int = 0
+    ignores_eos: bool = False
+
+
+class GrammarConstraint:
+    """`advance` is the loop's. All else belongs to `fill_masks`, which never runs beside it."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.error: str | None = None
+        self.rules = rules
+        self.matcher = rules.matcher and rules.matcher.deep_copy()
+        self.has_ended = False
+        self._pending: list[int] = []
+        self._num_tokens = 0
+        self._thought = rules.cap.start if rules.cap else None
+        self._own_stops = rules.stop_tokens - rules.vocabulary.eos_tokens
+
+    def advance(self, tokens: list[int]) -> None:
+        self._pending += tokens
+
+    def catch_up(self) -> None:
+        tokens = self.cut_at_stop(self._pending)
+        self.has_ended |= len(tokens) < len(self._pending)
+        self._pending = []
+        if self.has_ended:
+            return
+        self._num_tokens += len(tokens)
+        self._thought = self._think(tokens)
+        if self.matcher and tokens:
+            self.matcher.consume_tokens(tokens)
+
+    def cut_at_stop(self, tokens: list[int]) -> list[int]:
+        stops = self.rules.stop_tokens
+        if stops.isdisjoint(tokens):
+            return tokens
+        return list(takewhile(lambda token: token not in stops, tokens))
+
+    @property
+    def amends_masks(self) -> bool:
+        rules = self.rules
+        is_short = self._num_tokens < rules.min_tokens
+        return bool(self._thought or self._own_stops or rules.ignores_eos or is_short)
+
+    def find_forced(self, path: Sequence[int]) -> int | None:
+        """The token that the cap on reasoning puts after these drafts, if any."""
+        thought = self._think(path)
+        return self.rules.cap.find_forced(thought) if self.rules.cap and thought else None
+
+    def amend(self, mask: Mask, path: Sequence[int]) -> None:
+        """Apply the rules to the grammar's mask for what follows these drafts."""
+        forced = self.find_forced(path)
+        if forced is not None and _allows(mask, forced):  # not so within a character
+            mask[:] = 0
+            _allow(mask, [forced])
+            return
+        rules, eos_tokens = self.rules, self.rules.vocabulary.eos_tokens
+        if self._own_stops and _allows(mask, min(eos_tokens)):
+            _allow(mask, self._own_stops)
+        if self._num_tokens + len(path) < rules.min_tokens:
+            _put_off(mask, rules.stop_tokens)
+        elif rules.ignores_eos:
+            _put_off(mask, eos_tokens)
+
+    def _think(self, tokens: Sequence[int]) -> Thought | None:
+        thought, cap = self._thought, self.rules.cap
+        for token in tokens:
+            if not (cap and thought):
+                break
+            thought = cap.follow(thought, token)
+        return thought
+
+
+def _allows(mask: Mask, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
+
+
+def _allow(mask: Mask, tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask[token // 32] |= 1 << token % 32
+
+
+def _put_off(mask: Mask, tokens: Iterable[int]) -> None:
+    """Bar these tokens, unless they are all that is allowed."""
+    allowed = [token for token in tokens if _allows(mask, token)]
+    for token in allowed:
+        mask[token // 32] ^= 1 << token % 32
+    if allowed and not mask.any():
+        _allow(mask, allowed)

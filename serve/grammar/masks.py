@@ -1,0 +1,121 @@
+"""The masks of a step's constrained rows.
+
+llguidance computes them on its own threads, along a chain of drafts for each matcher, and rolls the
+matcher back. A tree is cut into such chains, so a step takes a round for each leaf of its widest
+tree. No matcher is copied: that would cost more with every token generated.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple, cast
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import (
+    fill_next_token_bitmask_par,
+    fill_next_token_bitmask_par_with_draft_tokens,
+    get_bitmask_shape,
+)
+
+from serve.grammar.constraint import GrammarConstraint
+from serve.grammar.vocabulary import explain_failure
+from serve.plan import Ints, Masks, Tree
+
+ALL_ALLOWED = -1
+
+
+class Chain(NamedTuple):
+    """Nodes of which each is the child of the one before."""
+
+    constraint: GrammarConstraint
+    first_row: int  # of the masks
+    lead: list[int]  # the drafts up to its first node, inclusive
+    drafts: list[int]  # of its other nodes
+
+
+def fill_masks(trees: Sequence[Tree]) -> Masks:
+    """Each node's mask, as if its path had been generated. There is at least one tree.
+
+    Nodes are left out if they cannot be reached, follow the output's end, or may take any token.
+    """
+    nodes: list[int] = []
+    chains_by_tree = [list(_find_chains(tree, nodes)) for tree in trees]
+    vocabulary = cast(GrammarConstraint, trees[0].constraint).rules.vocabulary
+    bits = np.empty(get_bitmask_shape(len(nodes), vocabulary.size), np.int32)
+    for round in zip_longest(*chains_by_tree):
+        _fill_round(vocabulary.executor, [chain for chain in round if chain], bits)
+    return Masks(np.array(nodes, np.int32), bits)
+
+
+def _find_chains(tree: Tree, nodes: list[int]) -> Iterator[Chain]:
+    """Cover the nodes that need a mask, and append them to `nodes`."""
+    constraint = cast(GrammarConstraint, tree.constraint)
+    constraint.catch_up()
+    matcher = constraint.matcher
+    if constraint.has_ended or not (matcher or constraint.amends_masks):
+        return
+    for lead, drafts, members in _cut(tree):
+        path = constraint.cut_at_stop(lead + drafts)
+        num_valid = matcher.validate_tokens(path) if matcher and path else len(path)
+        if num_valid < len(lead):
+            continue
+        if matcher:
+            yield Chain(constraint, len(nodes), lead, path[len(lead) : num_valid])
+            nodes += members[: num_valid - len(lead) + 1]
+            continue
+        for depth, node in zip(range(len(lead), num_valid + 1), members, strict=False):
+            if constraint.find_forced(path[:depth]) is not None:
+                yield Chain(constraint, len(nodes), path[:depth], [])
+                nodes.append(node)
+
+
+def _cut(tree: Tree) -> list[tuple[list[int], list[int], Sequence[int]]]:
+    """Each chain's lead, its drafts, and its nodes among the step's."""
+    first, num_drafts = tree.first_node, len(tree.drafts)
+    if tree.parents == list(range(num_drafts)):
+        return [([], tree.drafts, range(first, first + num_drafts + 1))]
+    paths: list[list[int]] = [[]]
+    chain_by_end = {0: [0]}
+    for node, (draft, parent) in enumerate(zip(tree.drafts, tree.parents, strict=True), 1):
+        paths.append([*paths[parent], draft])
+        chain_by_end[node] = [*chain_by_end.pop(parent, ()), node]
+    return [
+        (paths[chain[0]], [tree.drafts[n - 1] for n in chain[1:]], [first + n for n in chain])
+        for chain in chain_by_end.values()
+    ]
+
+
+def _fill_round(executor: LLExecutor, chains: list[Chain], bits: Ints) -> None:
+    """No two of the chains have the same matcher."""
+    single: list[tuple[LLMatcher, int]] = []
+    drafted: list[tuple[LLMatcher, int, list[int]]] = []
+    for constraint, first_row, lead, drafts in chains:
+        if not (matcher := constraint.matcher):
+            bits[first_row] = ALL_ALLOWED
+            continue
+        if lead:
+            matcher.consume_tokens(lead)
+        if drafts:
+            drafted.append((matcher, first_row, drafts))
+        else:
+            single.append((matcher, first_row))
+    if single:
+        fill_next_token_bitmask_par(executor, single, bits)
+    if drafted:
+        fill_next_token_bitmask_par_with_draft_tokens(executor, drafted, bits)
+    for chain in chains:
+        _settle(chain, bits)
+
+
+def _settle(chain: Chain, bits: Ints) -> None:
+    """Take back the chain's lead, and apply what the grammar does not know."""
+    constraint, first_row, lead, drafts = chain
+    matcher = constraint.matcher
+    if matcher and lead:
+        matcher.rollback(len(lead))
+    if matcher and matcher.is_error():
+        constraint.error = f"the grammar failed: {explain_failure(matcher)}"
+        bits[first_row : first_row + len(drafts) + 1] = ALL_ALLOWED
+    elif constraint.amends_masks:
+        for depth in range(len(drafts) + 1):
+            constraint.amend(bits[first_row + depth].view(np.uint32), lead + drafts[:depth])
