@@ -23,7 +23,7 @@ class Model(Protocol):
 
 
 def start_weights(config: ModelConfig, device: torch.device) -> Weights:
-    return Weights(config.dtype, device)
+    return Weights(config.dtype, device, config.quantization)
 
 
 def build_model(weights: Weights, config: ModelConfig, shard: Shard) -> Model:

@@ -11,6 +11,7 @@ import torch
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.families import FAMILIES, Variant
+from model.quantization import Quantization, find_quantization
 
 TORCH_DTYPES = {"half": torch.float16, "float": torch.float32} | {
     name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
@@ -35,6 +36,7 @@ class ModelConfig:
     head_name: str  # the same name, where the two are tied
     max_length: int
     dtype: torch.dtype
+    quantization: Quantization | None
     source: Any  # Transformers' config, whose RoPE parameters its own functions interpret
 
     @property
@@ -55,13 +57,13 @@ def load_model_config(
 ) -> ModelConfig:
     from transformers import AutoConfig
 
-    if quantization or kv_cache_dtype != "auto" or ep_size > 1:
-        raise ModelError("--quantization, --kv-cache-dtype and --ep-size are not supported")
+    if kv_cache_dtype != "auto" or ep_size > 1:
+        raise ModelError("--kv-cache-dtype and --ep-size are not supported")
     fields = _read_fields(folder / "config.json", overrides or {})
     family = FAMILIES[_find_architecture(fields)]
     try:
         stored = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        source = type(stored).from_dict(fields)
+        source = type(stored).from_dict(deepcopy(fields))
     except Exception as error:  # Transformers' validators raise many kinds
         raise ModelError(f"the model's config.json is not valid: {error}") from error
     _refuse_unsupported(source)
@@ -81,6 +83,7 @@ def load_model_config(
         head_name=EMBEDDING if source.tie_word_embeddings else HEAD,
         max_length=_choose_max_length(source, context_length),
         dtype=saved_dtype if dtype == "auto" else TORCH_DTYPES[dtype],
+        quantization=find_quantization(fields, quantization),
         source=source,
     )
 
@@ -135,8 +138,6 @@ def _find_architecture(fields: dict[str, Any]) -> str:
 
 def _refuse_unsupported(source: Any) -> None:
     rope = source.rope_parameters
-    if getattr(source, "quantization_config", None):
-        raise ModelError("quantized checkpoints are not supported; use the unquantized model")
     if source.hidden_act != "silu":
         raise ModelError(f"hidden_act {source.hidden_act!r} is not supported; only 'silu' is")
     if rope["rope_type"] not in ROPE_TYPES:
