@@ -1,72 +1,129 @@
-"""The tensors in a folder of safetensors files."""
+"""The tensors in a folder of safetensors or PyTorch files, mapped into memory and read by parts."""
 
 import json
+import pickle
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from model.errors import ModelError
 
-FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SAFETENSORS_TYPES = dict(zip(("BF16", "F16", "F32", "F64"), FLOAT_TYPES, strict=True)) | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class Slice(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: range | None = None
+    columns: range | None = None
+
+    @property
+    def ranges(self) -> list[range]:
+        chosen = self.rows, self.columns
+        return [range(size) if own is None else own for size, own in zip(self.shape, chosen)]  # noqa: B905
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # a name, for the types that nothing here reads
+    data: Any  # indexing it gives a tensor
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, load_format: str = "auto") -> None:
         self._folder = folder
-        self._files: dict[str, Any] = {}  # by tensor name
-        for path in list_files(folder):
+        self._entries: dict[str, _Entry] = {}
+        for path in list_files(folder, load_format):
+            open_file = _open_safetensors if path.suffix == ".safetensors" else _open_pickle
             try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
+                self._entries |= open_file(path)
+            except (OSError, RuntimeError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path} ({error}); download it again") from error
-            self._files |= dict.fromkeys(file.keys(), file)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._entries
 
-    def are_equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
-        for name in (first, second):
-            self.check(name, shape)
-        whole = [range(size) for size in shape]
-        return self.read(first, whole).equal(self.read(second, whole))
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._files:
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._entries:
             raise ModelError(
                 f"the tensor {name} is missing from {self._folder}; "
                 "check that the download is complete and that config.json belongs to it"
             )
-        stored = self._files[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
+        return self._entries[name].shape
+
+    def are_equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
+        for name in (first, second):
+            self.check(name, shape)
+        return self.read(first).equal(self.read(second))
+
+    def check(
+        self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] = FLOAT_TYPES
+    ) -> None:
+        if self.shape(name) != shape:
             raise ModelError(
-                f"the tensor {name} has the shape {stored.get_shape()}, but config.json calls for "
-                f"{list(shape)}; check that the two belong together"
+                f"the tensor {name} has the shape {list(self.shape(name))}, but config.json calls "
+                f"for {list(shape)}; check that the two belong together"
             )
-        if stored.get_dtype() not in FLOAT_TYPES:
+        if (dtype := self._entries[name].dtype) not in dtypes:
             raise ModelError(
-                f"the tensor {name} is quantized ({stored.get_dtype()}); use the unquantized model"
+                f"the tensor {name} is {dtype}, but config.json calls for {dtypes[0]}; check that "
+                "its quantization_config describes this checkpoint"
             )
 
-    def read(self, name: str, index: list[range]) -> Tensor:
+    def read(self, name: str, index: Sequence[range] = ()) -> Tensor:
+        """In its stored type, whatever that is. `index` chooses among the first dimensions."""
         slices = tuple(slice(part.start, part.stop) for part in index)
-        tensor: Tensor = self._files[name].get_slice(name)[slices]
+        tensor: Tensor = self._entries[name].data[slices or ...]
         return tensor
 
 
-def list_files(folder: Path) -> list[Path]:
+def list_files(folder: Path, load_format: str = "auto") -> list[Path]:
     """A single file wins over an index, which Transformers leaves behind when it saves anew."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise ModelError(
-            f"{folder} has neither {single.name} nor {index.name}; save the model with "
-            "Transformers' save_pretrained, or pass --load-format dummy for random weights"
-        )
+    kinds = FILE_NAMES[:1] if load_format == "safetensors" else FILE_NAMES
+    for kind in kinds:
+        single, index = folder / kind, folder / f"{kind}.index.json"
+        if single.exists():
+            return [single]
+        if index.exists():
+            try:
+                names = set(json.loads(index.read_bytes())["weight_map"].values())
+            except (ValueError, KeyError) as error:
+                raise ModelError(f"cannot read {index} ({error!r}); download it again") from error
+            return [folder / name for name in sorted(names)]
+    raise ModelError(
+        f"{folder} has neither {' nor '.join(kinds)} nor an index of shards; save the model with "
+        "Transformers' save_pretrained, or pass --load-format dummy for random weights"
+    )
+
+
+def _open_safetensors(path: Path) -> dict[str, _Entry]:
+    file: Any = safe_open(path, "pt")
+    entries = {}
+    for name in file.keys():  # noqa: SIM118 (not a dict)
+        data = file.get_slice(name)
+        dtype = data.get_dtype()
+        entries[name] = _Entry(tuple(data.get_shape()), SAFETENSORS_TYPES.get(dtype, dtype), data)
+    return entries
+
+
+def _open_pickle(path: Path) -> dict[str, _Entry]:
+    refusal = f"{path} holds something other than named tensors; convert it to safetensors"
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values())
-    except (ValueError, KeyError) as error:
-        raise ModelError(f"cannot read {index} ({error!r}); download it again") from error
-    return [folder / name for name in sorted(names)]
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise ModelError(refusal) from error
+    if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+        raise ModelError(refusal)
+    return {
+        name: _Entry(tuple(data.shape), data.dtype, data.detach()) for name, data in tensors.items()
+    }

@@ -2,30 +2,17 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from model.checkpoint import Checkpoint
+from model.checkpoint import FLOAT_TYPES, Checkpoint, Slice
 from model.quantization import Quantization
 
 COPY_BYTES = 32 * 2**20  # at a time, in each thread
 NUM_THREADS = 8
 RANDOM_STD = 0.02
-
-
-class Slice(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor
-    rows: range | None = None
-    columns: range | None = None
-
-    @property
-    def ranges(self) -> list[range]:
-        chosen = self.rows, self.columns
-        return [range(size) if own is None else own for size, own in zip(self.shape, chosen)]  # noqa: B905
 
 
 class Weights:
@@ -61,10 +48,15 @@ class Weights:
         matrices = self.declare(*(piece for slices in experts for piece in slices))
         return matrices.unflatten(0, (len(experts), -1))
 
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raise ModelError unless `load` would find all that it needs. Changes nothing."""
+        for piece, target in self._targets:
+            dtypes = FLOAT_TYPES if target.is_floating_point() else (target.dtype,)
+            checkpoint.check(piece.name, piece.shape, dtypes)
+
     def load(self, checkpoint: Checkpoint, shows_progress: bool) -> None:
         """Read this rank's slices. Nothing is overwritten unless all of them are there."""
-        for piece, _ in self._targets:
-            checkpoint.check(piece.name, piece.shape)
+        self.check(checkpoint)
 
         def copy(job: tuple[str, list[range], Tensor]) -> int:
             name, index, target = job
@@ -90,6 +82,8 @@ class Weights:
         for piece, target in self._targets:
             if piece.name.endswith("norm.weight"):
                 target.fill_(1)
+            elif not target.is_floating_point():
+                target.zero_()
             else:
                 target.normal_(std=RANDOM_STD, generator=generator)
 

@@ -15,6 +15,7 @@ TOKENIZER_FILES = (
     *("added_tokens.json", "special_tokens_map.json", "chat_template*"),
 )
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
+PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")  # without those
 OTHER_FORMATS = ("*/*", "consolidated*")  # the same weights again, for other runtimes
 SAMPLE_BYTES = 64 * 1024
 
@@ -30,7 +31,11 @@ def find_folders(config: Config, *, may_download: bool) -> Folders:
             return folder
         code = ("*.py",) if config.trust_remote_code else ()
         patterns = [*CONFIG_FILES, *code, *files]
-        return _snapshot(name, revision, patterns, config.download_dir, may_download)
+        folder = _snapshot(name, revision, patterns, config.download_dir, may_download)
+        lacks_weights = WEIGHT_FILES[0] in files and not any(folder.glob(WEIGHT_FILES[0]))
+        if lacks_weights and config.load_format == "auto":
+            return find(name, revision, PICKLED_FILES)
+        return folder
 
     weights = () if config.load_format == "dummy" else WEIGHT_FILES
     if config.tokenizer_path in (None, config.model_path):

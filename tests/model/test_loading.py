@@ -1,14 +1,17 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from model.checkpoint import Checkpoint
 from model.config import load_model_config
 from model.errors import ModelError
+from model.weights import Slice, Weights
 from tests.models import save_model, worst_error
-from tests.offline import Offline, greedy, random_prompts
+from tests.offline import CPU, Offline, greedy, random_prompts
 
 
 @pytest.fixture
@@ -119,3 +122,56 @@ def test_a_tied_checkpoint_is_read_as_transformers_reads_it(tmp_path, stored):
     (reply,) = Offline(tmp_path).generate(random_prompts([9]), greedy(20))
 
     assert worst_error(AutoModelForCausalLM.from_pretrained(tmp_path), reply) < 2e-4
+
+
+def convert_to_pickles(folder, num_shards):
+    tensors = {}
+    for path in folder.glob("model*"):
+        tensors |= load_file(path) if path.suffix == ".safetensors" else {}
+        path.unlink()
+    if num_shards == 1:
+        torch.save(tensors, folder / "pytorch_model.bin")
+        return
+    files = {name: f"pytorch_model-{i % num_shards}.bin" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize("num_shards", [1, 3])
+def test_pytorch_files_serve_where_there_are_no_safetensors(tmp_path, num_shards):
+    reference = save_model(tmp_path, "qwen2")
+    convert_to_pickles(tmp_path, num_shards)
+    (reply,) = Offline(tmp_path).generate(random_prompts([9]), greedy(4))
+    assert worst_error(reference, reply) < 2e-4
+    with pytest.raises(ModelError, match=r"neither model\.safetensors nor an index"):
+        Checkpoint(tmp_path, "safetensors")
+
+
+@pytest.mark.parametrize("content", [{"a": Path("b")}, {"state": {"a": torch.ones(1)}}, [1]])
+def test_a_pickle_of_anything_but_tensors_is_refused(tmp_path, content):
+    torch.save(content, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="something other than named tensors"):
+        Checkpoint(tmp_path)
+
+
+def test_a_cut_pickle_is_named(tmp_path):
+    path = tmp_path / "pytorch_model.bin"
+    torch.save({"a": torch.ones(99)}, path)
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=r"pytorch_model\.bin.*download it again"):
+        Checkpoint(tmp_path)
+
+
+def test_a_tensor_may_have_a_type_of_its_own(tmp_path):
+    stored = {"d2t": torch.tensor([2**40, -1]), "bias": torch.tensor([1.0001, 2])}
+    save_file(stored, tmp_path / "model.safetensors")
+    weights, checkpoint = Weights(torch.bfloat16, CPU), Checkpoint(tmp_path)
+    own = {name: weights.declare(Slice(name, (2,)), dtype=stored[name].dtype) for name in stored}
+    weights.load(checkpoint, False)
+    torch.testing.assert_close(own, stored, atol=0, rtol=0)
+    assert checkpoint.read("d2t").equal(stored["d2t"])
+
+    weights.declare(Slice("d2t", (2,)))
+    with pytest.raises(ModelError, match=r"d2t is torch\.int64"):
+        weights.check(checkpoint)

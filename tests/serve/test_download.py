@@ -1,3 +1,5 @@
+import fnmatch
+
 import pytest
 from huggingface_hub import constants
 
@@ -38,3 +40,24 @@ def test_weights_of_one_size_have_different_fingerprints(tmp_path):
     before = fingerprint([path])
     path.write_bytes(bytes(99_999) + b"\x01")
     assert fingerprint([path]) != before
+
+
+@pytest.mark.parametrize(
+    ("load_format", "offered", "fetched"),
+    [
+        ("auto", ["model.safetensors", "pytorch_model.bin"], ["model.safetensors"]),
+        ("auto", ["pytorch_model.bin", "training_args.bin"], ["pytorch_model.bin"]),
+        ("safetensors", ["pytorch_model.bin"], []),
+        ("dummy", ["pytorch_model.bin"], []),
+    ],
+)
+def test_pickles_are_the_last_resort(load_format, offered, fetched, tmp_path, monkeypatch):
+    def snapshot(name, allow_patterns, **_):
+        for pattern in allow_patterns:
+            for file in fnmatch.filter(offered, pattern):
+                (tmp_path / file).touch()
+        return tmp_path
+
+    monkeypatch.setattr("serve.download.snapshot_download", snapshot)
+    find_folders(Config(model_path="a/b", load_format=load_format), may_download=True)
+    assert [path.name for path in tmp_path.iterdir()] == fetched
