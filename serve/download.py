@@ -1,6 +1,7 @@
 """From a folder or a Hub id to the files of a checkpoint."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,23 +27,20 @@ class Folders(NamedTuple):
 
 
 def find_folders(config: Config, *, may_download: bool) -> Folders:
-    def find(name: str, revision: str | None, files: tuple[str, ...]) -> Path:
-        if (folder := Path(name).expanduser()).is_dir():
-            return folder
-        code = ("*.py",) if config.trust_remote_code else ()
-        patterns = [*CONFIG_FILES, *code, *files]
-        folder = _snapshot(name, revision, patterns, config.download_dir, may_download)
-        lacks_weights = WEIGHT_FILES[0] in files and not any(folder.glob(WEIGHT_FILES[0]))
-        if lacks_weights and config.load_format == "auto":
-            return find(name, revision, PICKLED_FILES)
-        return folder
-
-    weights = () if config.load_format == "dummy" else WEIGHT_FILES
+    find = partial(_find, config, may_download)
     if config.tokenizer_path in (None, config.model_path):
-        folder = find(config.model_path, config.revision, (*TOKENIZER_FILES, *weights))
+        files = *TOKENIZER_FILES, *_weight_patterns(config)
+        folder = find(config.model_path, config.revision, files)
         return Folders(folder, folder)
     tokenizer = find(config.tokenizer_path, None, TOKENIZER_FILES)
-    return Folders(find(config.model_path, config.revision, weights), tokenizer)
+    return Folders(find(config.model_path, config.revision, _weight_patterns(config)), tokenizer)
+
+
+def find_draft_folder(config: Config, *, may_download: bool) -> Path | None:
+    name, files = config.speculative_draft_model_path, ("tokenizer.json", *_weight_patterns(config))
+    if name == config.model_path:
+        return find_folders(config, may_download=may_download).model
+    return _find(config, may_download, name, None, files) if name else None
 
 
 def fingerprint(paths: list[Path]) -> dict[str, object]:
@@ -53,6 +51,24 @@ def fingerprint(paths: list[Path]) -> dict[str, object]:
             file.seek(max(path.stat().st_size - SAMPLE_BYTES, 0))
             digests[path.name] = hashlib.blake2b(file.read(), digest_size=4).hexdigest()
     return digests
+
+
+def _weight_patterns(config: Config) -> tuple[str, ...]:
+    return () if config.load_format == "dummy" else WEIGHT_FILES
+
+
+def _find(
+    config: Config, may_download: bool, name: str, revision: str | None, files: tuple[str, ...]
+) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    code = ("*.py",) if config.trust_remote_code else ()
+    patterns = [*CONFIG_FILES, *code, *files]
+    folder = _snapshot(name, revision, patterns, config.download_dir, may_download)
+    lacks_weights = WEIGHT_FILES[0] in files and not any(folder.glob(WEIGHT_FILES[0]))
+    if lacks_weights and config.load_format == "auto":
+        return _find(config, may_download, name, revision, PICKLED_FILES)
+    return folder
 
 
 def _snapshot(

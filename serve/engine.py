@@ -4,13 +4,18 @@ import asyncio
 import hashlib
 import math
 import random
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
+from serve.grammar.masks import fill_masks
 from serve.outbox import Outbox
-from serve.plan import Kind, StepPlan, StepResult
+from serve.plan import Ints, Kind, Masks, StepPlan, StepResult
 from serve.request import Finish, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
+from serve.worker import Worker
 
 # What a waiting request holds, with its connection, its text and its copies of the tokens.
 BYTES_PER_REQUEST = 32 * 1024
@@ -18,10 +23,16 @@ BYTES_PER_TOKEN = 16
 MAX_QUEUED_BYTES = 4 * 2**30
 PLANNING_MS = 1.3  # to plan and launch a step
 MAX_LINGER_MS = 5
+REPLACED = Finish("abort", "the weights were replaced")
+
+
+class Update(NamedTuple):
+    folder: Path
+    failure: "asyncio.Future[str | None]"
 
 
 class Engine:
-    """Every method runs on the event loop and returns at once."""
+    """Every method runs on the event loop and never blocks it."""
 
     def __init__(
         self,
@@ -32,12 +43,14 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.outbox = Outbox()
-        self.is_idle = True  # no request is present and no step in flight
+        self.is_idle = True  # no step is in flight, and none is due
         self._max_queued_requests = max_queued_requests or math.inf
         self._max_queued_bytes = max_queued_bytes
         self._seeds = random.Random(seed)
         self._has_work = asyncio.Event()
         self._is_draining = False
+        self._is_paused = False
+        self._updates: deque[Update] = deque()
         self._expects_follow_up = False
 
     @property
@@ -60,8 +73,8 @@ class Engine:
             seed = self._seeds.getrandbits(64) if seed is None else seed
             digest = hashlib.blake2b(f"{seed} {request.choice}".encode(), digest_size=8).digest()
             self.scheduler.add(request, int.from_bytes(digest))
-        self.is_idle = False
         self._has_work.set()
+        self.is_idle &= self._is_paused or bool(self._updates)
 
     def abort(self, request: Request) -> None:
         """Stop work on a request. Outputs that were already committed may still be delivered."""
@@ -70,7 +83,38 @@ class Engine:
     def drain(self) -> None:
         """Refuse new requests, and stop the step loop once the present ones have ended."""
         self._is_draining = True
+        self.resume()
+
+    def pause(self) -> None:
+        """Plan no step until `resume`. Requests stay where they are."""
+        self._is_paused = not self._is_draining
+
+    def resume(self) -> None:
+        self._is_paused = False
         self._has_work.set()
+
+    async def update_weights(self, folder: Path, abort_all: bool) -> str | None:
+        """Load a checkpoint on every rank and flush the cache. Returns why not, if it fails.
+
+        Requests that have begun end first, and the others wait. If the engine is paused, they all
+        go on with the new weights.
+        """
+        if self._is_draining:
+            return "the server is shutting down"
+        if abort_all:
+            self.fail_all(REPLACED)
+        update = Update(folder, asyncio.get_running_loop().create_future())
+        self._updates.append(update)
+        self.scheduler.admits_new = False
+        self._has_work.set()
+        return await asyncio.shield(update.failure)
+
+    def finish_update(self, failure: str | None) -> None:
+        if not failure:
+            is_flushed = self.scheduler.pool.flush()
+            assert is_flushed
+        self._updates.popleft().failure.set_result(failure)
+        self.scheduler.admits_new = not self._updates
 
     def fail_all(self, finish: Finish) -> None:
         """End every request now, each with this last output."""
@@ -80,9 +124,28 @@ class Engine:
         self._end([request for request in self.scheduler.requests if rid in request.rids], finish)
 
     def plan(self) -> StepPlan:
-        if plan := self.scheduler.plan():
+        scheduler = self.scheduler
+        if not self._is_paused and (plan := scheduler.plan()):
+            self.is_idle = False
             return plan
+        if self._updates and self._is_paused:
+            scheduler.preempt_all()
+        if self._updates and not scheduler.num_running and not scheduler.has_steps:
+            self.is_idle = True  # loading takes as long as it takes
+            return StepPlan.to_load(self._updates[0].folder)
         return StepPlan(Kind.STOP if self._is_draining and not self.is_busy else Kind.IDLE)
+
+    async def make_masks(self, wait_for_drafts: Callable[[], Ints], worker: Worker) -> Masks:
+        """For the one step in flight, so that every constraint knows its last token."""
+        step = self.scheduler.newest_step
+        masks = await worker.wait(lambda: fill_masks(step.find_trees(wait_for_drafts())))
+        for index, constraint in step.constrained:
+            if (
+                constraint.error
+                and (request := step.seats[index].sequence.request) in self.scheduler
+            ):
+                self._end([request], Finish("error", constraint.error))
+        return masks
 
     def commit(self, result: StepResult) -> None:
         num_running = self.scheduler.num_running
@@ -102,10 +165,11 @@ class Engine:
 
     async def wait_for_work(self) -> None:
         await asyncio.sleep(0)  # even a scheduler that can plan nothing must not starve /health
-        while not (self.is_busy or self._is_draining):
+        while not ((self.is_busy and not self._is_paused) or self._is_draining or self._updates):
             self.is_idle = True
             self._has_work.clear()
             await self._has_work.wait()
+        self.is_idle = False
 
     def _has_room(self, requests: Sequence[Request]) -> bool:
         """An empty queue takes any batch, since no retry would find more room."""

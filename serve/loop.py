@@ -3,12 +3,15 @@
 import asyncio
 from collections import deque
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from serve.channel import Channel
 from serve.engine import Engine
-from serve.plan import Capacity, Kind, PendingStep, StepCosts, StepPlan
+from serve.plan import Capacity, HalfStep, Kind, PendingStep, StepCosts, StepPlan
 from serve.worker import Worker
+
+InFlight = deque[asyncio.Future[PendingStep]]
 
 
 class StepRunner(Protocol):
@@ -22,27 +25,47 @@ class StepRunner(Protocol):
 
     def launch(self, plan: StepPlan) -> PendingStep: ...
 
+    def launch_layers(self, plan: StepPlan) -> HalfStep: ...
+
+    def load_weights(self, folder: Path) -> str | None:
+        """Returns why not, if the weights have stayed as they were."""
+
 
 async def run_steps(
     engine: Engine | None, channel: Channel, runner: StepRunner, worker: Worker, depth: int
 ) -> None:
     """Run until a plan says stop, with up to `depth` steps in flight. Rank 0 has the engine."""
-    in_flight: deque[asyncio.Future[PendingStep]] = deque()
+    in_flight: InFlight = deque()
     while True:
         plan = await (channel.send(engine.plan()) if engine else channel.receive())
         if plan.kind is Kind.STEP:
-            launch = partial(runner.launch, plan)
-            in_flight.append(worker.run(launch, is_quick=runner.launches_quickly(plan)))
-        while len(in_flight) >= (depth if plan.kind is Kind.STEP else 1):
-            is_done, wait = await in_flight.popleft()
-            if engine:
-                await engine.outbox.deliver_until(is_done)
-            result = wait() if is_done() else await worker.wait(wait)
-            if engine:
-                engine.commit(result)
+            launch, is_quick = partial(runner.launch, plan), runner.launches_quickly(plan)
+            if engine and plan.num_constrained:  # masks are made while the layers run
+                layers = worker.run(partial(runner.launch_layers, plan), is_quick=is_quick)
+                await _commit(in_flight, 0, engine, worker)
+                wait_for_drafts, finish = await layers
+                launch = partial(finish, await engine.make_masks(wait_for_drafts, worker))
+            in_flight.append(worker.run(launch, is_quick=is_quick))
+        await _commit(in_flight, depth - 1 if plan.kind is Kind.STEP else 0, engine, worker)
         if engine and in_flight:
             await engine.linger()
         if plan.kind is Kind.STOP:
             return
         if plan.kind is Kind.IDLE:
             await (channel.wake_after(engine.wait_for_work()) if engine else channel.sleep())
+        if plan.kind is Kind.LOAD:
+            failure = await worker.run(partial(runner.load_weights, plan.folder))
+            if engine:
+                engine.finish_update(failure)
+
+
+async def _commit(
+    in_flight: InFlight, num_left: int, engine: Engine | None, worker: Worker
+) -> None:
+    while len(in_flight) > num_left:
+        is_done, wait = await in_flight.popleft()
+        if engine:
+            await engine.outbox.deliver_until(is_done)
+        result = wait() if is_done() else await worker.wait(wait)
+        if engine:
+            engine.commit(result)

@@ -1,7 +1,9 @@
 """The records that the scheduler and the runner share, and a plan's flat integer encoding."""
 
+import os
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,10 +25,12 @@ def record(integers: str, floats: str = "") -> np.dtype[np.void]:
 # A request that takes a row. `length` counts the tokens that the cache already holds, and stop
 # tokens are barred until the request is `min_length` long. `top_logprobs` is -1 for none.
 ADMISSION = record(
-    "row length prompt_length min_length key_low key_high top_k top_logprobs num_biases num_stops",
+    "row length prompt_length min_length key_low key_high top_k top_logprobs "
+    "num_biases num_stops num_watched",
     "temperature top_p min_p frequency_penalty presence_penalty repetition_penalty",
 )
-# An entry in a row's list of biases: first its `num_biases` own, then its `num_stops` barred ids.
+# An entry in a row's list of tokens: `num_biases` with a bias, `num_stops` that are barred at
+# first, and `num_watched` whose logprobs are wanted.
 BIAS = record("row index token", "value")
 # An entry in a row's page table.
 PAGE = record("row index page")
@@ -34,12 +38,17 @@ PAGE = record("row index page")
 # for a chunk, and an upper bound for a stream, whose steps in flight have an unknown yield.
 # `shared_pages` counts the leading pages that a stream has in common with the one before it.
 ROW = record("row width length shared_pages")
+# One of the step's tokens, by its index, and the prompt's next token, whose logprob is wanted.
+SCORE = record("place token")
+
+MAX_DRAFTS = 512  # in a step; one this large has no spare capacity on any device
 
 
 class Kind(IntEnum):
     STEP = 0
     IDLE = 1  # finish the steps in flight, then sleep until rank 0 sets this plan's key
     STOP = 2
+    LOAD = 3  # finish the steps in flight, then load the weights in `folder`
 
 
 class StepPlan(Struct, eq=False):
@@ -54,11 +63,21 @@ class StepPlan(Struct, eq=False):
     number: int = 0
     num_streams: int = 0
     num_sampling: int = 0
+    num_constrained: int = 0  # sampling rows for which rank 0 has masks
     admissions: Records = field(default_factory=lambda: np.empty(0, ADMISSION))
     biases: Records = field(default_factory=lambda: np.empty(0, BIAS))
     pages: Records = field(default_factory=lambda: np.empty(0, PAGE))
     rows: Records = field(default_factory=lambda: np.empty(0, ROW))
+    scores: Records = field(default_factory=lambda: np.empty(0, SCORE))
     tokens: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+
+    @classmethod
+    def to_load(cls, folder: Path) -> "StepPlan":
+        return cls(Kind.LOAD, tokens=np.array([*os.fsencode(folder)], np.int32))
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.fsdecode(bytes(self.tokens.tolist())))
 
 
 class StepResult(Struct):
@@ -66,6 +85,9 @@ class StepResult(Struct):
 
     tokens: list[list[int]]
     logprobs: dict[int, list[Logprobs]]  # by index into `tokens`, for the rows that asked
+    scores: Sequence[Logprobs] = ()  # for each of the plan's
+    # From a drafter that guesses for free: whether each stream's first draft was its next token.
+    guessed: NDArray[np.bool_] | None = None
 
 
 class Tree(NamedTuple):
@@ -91,6 +113,13 @@ class PendingStep(NamedTuple):
     wait: Callable[[], StepResult]
 
 
+class HalfStep(NamedTuple):
+    """A step whose layers have been launched, and whose sampler has not."""
+
+    wait_for_drafts: Callable[[], Ints]  # [2, num_streams, max_width]: tokens, then parents
+    finish: Callable[[Masks | None], PendingStep]
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     """What the runner has room for, and so what the scheduler may plan."""
 
@@ -100,11 +129,16 @@ class Capacity(Struct, frozen=True, kw_only=True):
     max_length: int  # of prompt plus output; the pool holds at least one such request
     max_chunk: int  # prompt tokens in a step
     max_width: int = 1  # tokens of a stream in a step: its last token and the drafts after it
+    max_depth: int = 0  # drafts of a stream that one step can accept
+
+    @property
+    def max_drafts(self) -> int:
+        return min(self.num_rows * (self.max_width - 1), MAX_DRAFTS)
 
     @property
     def max_nodes(self) -> int:
         """The most tokens that a step samples after."""
-        return self.num_rows * self.max_width
+        return self.num_rows + self.max_drafts
 
     @property
     def max_step_tokens(self) -> int:
@@ -118,27 +152,31 @@ class StepCosts(Struct, frozen=True):
     step_ms: Sequence[float]  # for each size, with next to nothing to attend to
     read_ms: float  # for each key that a stream reads
     pair_ms: float  # for each pair of a prompt token and a key
+    node_ms: float = 0.0  # for each token after the first that is sampled after
+    draft_ms: Sequence[float] = ()  # for each size, of one pass of a draft model
 
 
-SECTIONS = (ADMISSION, BIAS, PAGE, ROW, np.dtype(np.int32))
-HEADER_SIZE = 5 + len(SECTIONS)
+SECTIONS = (ADMISSION, BIAS, PAGE, ROW, SCORE, np.dtype(np.int32))
+HEADER_SIZE = 6 + len(SECTIONS)
 
 
 def encode(plan: StepPlan) -> Ints:
     """Flatten a plan. The first integer is the length of the whole."""
-    arrays = (plan.admissions, plan.biases, plan.pages, plan.rows, plan.tokens)
+    arrays = (plan.admissions, plan.biases, plan.pages, plan.rows, plan.scores, plan.tokens)
     sections = [array.view(np.int32) for array in arrays]
     sizes = [len(section) for section in sections]
-    scalars = (plan.kind, plan.number % 2**31, plan.num_streams, plan.num_sampling)
+    counts = plan.num_streams, plan.num_sampling, plan.num_constrained
+    scalars = plan.kind, plan.number % 2**31, *counts
     header = np.array([HEADER_SIZE + sum(sizes), *scalars, *sizes], np.int32)
     return np.concatenate([header, *sections])
 
 
 def decode(flat: Ints) -> StepPlan:
     """The plan at the start of `flat`, as views of it."""
-    _, kind, number, num_streams, num_sampling, *sizes = flat[:HEADER_SIZE].tolist()
+    _, kind, *header = flat[:HEADER_SIZE].tolist()
+    scalars, sizes = header[: -len(SECTIONS)], header[-len(SECTIONS) :]
     sections, start = [], HEADER_SIZE
     for size, dtype in zip(sizes, SECTIONS, strict=True):
         sections.append(flat[start : start + size].view(dtype))
         start += size
-    return StepPlan(Kind(kind), number, num_streams, num_sampling, *sections)  # type: ignore[arg-type]
+    return StepPlan(Kind(kind), *scalars, *sections)  # type: ignore[arg-type]

@@ -17,13 +17,12 @@ from launch.roster import Phase
 from launch.store import check_same, connect_store, wait_for_key
 from launch.watchdog import Watchdog
 from launch.world import World
-from model.checkpoint import list_files
-from model.config import ModelConfig, load_model_config, widen_for_cpu
+from model.config import ModelConfig, widen_for_cpu
 from model.sharding import Shard
 from serve.channel import Channel
 from serve.config import OPTIONS, Config, flag_of
-from serve.download import Folders, find_folders, fingerprint
 from serve.loop import StepRunner
+from serve.source import Source, list_weight_files, open_source
 from serve.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -33,6 +32,7 @@ BuildRunner = Callable[[Config, ModelConfig, Path, torch.device, Shard], StepRun
 GPU_OPTIONS = ("base_gpu_id", "cuda_graph_bs", "cuda_graph_max_bs")
 NODE_OPTIONS = (  # these may differ between nodes
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir"),
+    "speculative_draft_model_path",
     *("host", "port", "api_key", "admin_api_key", "allowed_hosts"),
     *("device", "tp_size", "base_gpu_id", "log_level"),
 )
@@ -45,11 +45,6 @@ class Place(NamedTuple):
     device: torch.device
     worker: Worker
     groups: Groups
-
-
-class Source(NamedTuple):
-    folders: Folders
-    config: ModelConfig
 
 
 class Stepper(NamedTuple):
@@ -72,7 +67,7 @@ async def prepare(config: Config, world: World, watchdog: Watchdog) -> tuple[Pla
         logger.info("%s", notice)
     place, source = await asyncio.gather(
         _join(config, world, watchdog),
-        asyncio.to_thread(_open_source, config, world),
+        asyncio.to_thread(open_source, config, world),
     )
     if config.dtype == "auto" and place.device.type == "cpu":
         source = source._replace(config=widen_for_cpu(source.config))
@@ -86,25 +81,12 @@ async def load(
     device, worker, groups = place
     folder, shard = source.folders.model, Shard(world.rank, world.size, groups.compute)
     if groups.lacks_peer_access:
-        _suggest_replicas(_weight_files(config, folder), device)
+        _suggest_replicas(list_weight_files(config, folder), device)
     runner = await worker.run(partial(build_runner, config, source.config, folder, device, shard))
     store = await asyncio.to_thread(connect_store, world)
     await asyncio.to_thread(_wait_for_all_ranks, store, world)
     depth = 1 if config.disable_overlap_schedule else 2
     return Stepper(Channel(groups.plans, store, device, worker), runner, worker, depth)
-
-
-def read_model_config(config: Config, folder: Path) -> ModelConfig:
-    return load_model_config(
-        folder,
-        dtype=config.dtype,
-        context_length=config.context_length,
-        overrides=config.json_model_override_args,
-        trust_remote_code=config.trust_remote_code,
-        quantization=config.quantization,
-        kv_cache_dtype=config.kv_cache_dtype,
-        ep_size=config.ep_size,
-    )
 
 
 async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
@@ -122,26 +104,6 @@ async def _join(config: Config, world: World, watchdog: Watchdog) -> Place:
     groups = await worker.run(partial(join_groups, world, device, store))
     watchdog.phase = Phase.LOADING
     return Place(device, worker, groups)
-
-
-def _open_source(config: Config, world: World) -> Source:
-    store = connect_store(world)
-    downloaded = f"downloaded/{world.local_ranks[0]}"
-    if world.local_rank > 0:
-        wait_for_key(store, downloaded)
-    folders = find_folders(config, may_download=world.local_rank == 0)
-    store.set(downloaded, "")
-    model_config = read_model_config(config, folders.model)
-    if world.size > world.local_size:
-        paths = [folders.model / "config.json", *_weight_files(config, folders.model)]
-        check_same(store, world.rank, "model", fingerprint(paths))
-    return Source(folders, model_config)
-
-
-def _weight_files(config: Config, folder: Path) -> list[Path]:
-    """Those that exist: the loader reports any that do not."""
-    paths = [] if config.load_format == "dummy" else list_files(folder)
-    return [path for path in paths if path.exists()]
 
 
 def _wait_for_all_ranks(store: dist.Store, world: World) -> None:

@@ -28,12 +28,17 @@ class Totals(NamedTuple):
     num_prompt_tokens: int
     num_cached_tokens: int
     num_output_tokens: int
+    num_verifications: int
+    num_drafts: int
+    num_accepted_drafts: int
 
 
 class Rates(NamedTuple):
     prompt_tokens_per_s: float = 0.0  # with those that were cached
     output_tokens_per_s: float = 0.0
     cache_hit_rate: float = 0.0
+    accept_length: float = 0.0  # a stream's tokens in a step
+    accept_rate: float = 0.0  # of the drafts
 
 
 class StepStats:
@@ -41,6 +46,7 @@ class StepStats:
 
     def __init__(self) -> None:
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
+        self.num_verifications = self.num_drafts = self.num_accepted_drafts = 0
         self.queue_time, self.inter_token_latency = Histogram(), Histogram()
         self.rates = Rates()  # over the last window
         self._last_step_s = time.monotonic()
@@ -60,20 +66,29 @@ class StepStats:
         self.num_output_tokens += num_tokens
         self._last_step_s = now_s
 
+    def count_drafts(self, num_streams: int, num_drafts: int, num_accepted: int) -> None:
+        """While speculation is on, a stream's step is a verification, even of no draft."""
+        self.num_verifications += num_streams
+        self.num_drafts += num_drafts
+        self.num_accepted_drafts += num_accepted
+
     def close_window(self) -> Rates:
-        """The rates since the last call. Without new prompts, the hit rate stays as it was."""
+        """The rates since the last call. A share of nothing stays as it was."""
         start, self._window_start = self._window_start, self._read_totals()
-        span_s, prompt, cached, output = (
+        span_s, prompt, cached, output, verifications, drafts, accepted = (
             now - then for now, then in zip(self._window_start, start, strict=True)
         )
-        hit_rate = cached / prompt if prompt else self.rates.cache_hit_rate
-        self.rates = Rates(prompt / span_s, output / span_s, hit_rate)
+        self.rates = Rates(
+            prompt / span_s,
+            output / span_s,
+            cached / prompt if prompt else self.rates.cache_hit_rate,
+            1 + accepted / verifications if verifications else self.rates.accept_length,
+            accepted / drafts if drafts else self.rates.accept_rate,
+        )
         return self.rates
 
     def _read_totals(self) -> Totals:
-        return Totals(
-            time.monotonic(), self.num_prompt_tokens, self.num_cached_tokens, self.num_output_tokens
-        )
+        return Totals(time.monotonic(), *(getattr(self, name) for name in Totals._fields[1:]))
 
 
 @dataclass

@@ -27,3 +27,11 @@ def kernel_device(device, monkeypatch):
 
         monkeypatch.setattr(chip, "current_chip", lambda: chip.Chip(4, 99 * 1024, False))
     return device
+
+
+@pytest.fixture
+def random_widths(monkeypatch):
+    from serve.scheduler.drafts import DraftPolicy
+    from tests.drafter import draft_at_random
+
+    monkeypatch.setattr(DraftPolicy, "choose", draft_at_random)

@@ -1,10 +1,11 @@
 """A runner that computes nothing, for testing and timing everything around the model."""
 
 import time
+from pathlib import Path
 
 import numpy as np
 
-from serve.plan import Capacity, PendingStep, StepCosts, StepPlan, StepResult
+from serve.plan import Capacity, HalfStep, PendingStep, StepCosts, StepPlan, StepResult
 from serve.request import Logprobs
 
 ROOMY = Capacity(num_rows=2048, num_pages=65536, page_size=16, max_length=32768, max_chunk=8192)
@@ -23,7 +24,7 @@ class NullRunner:
         self._step_s = step_s
         self._tokens = np.array(tokens)
         self._keys = np.zeros(capacity.num_rows, np.int64)
-        self._top_logprobs = np.full(capacity.num_rows, -1)
+        self._wanted = np.zeros((capacity.num_rows, 2), int)  # top and watched logprobs
         self._busy_until = 0.0
 
     def launches_quickly(self, plan: StepPlan) -> bool:
@@ -31,23 +32,35 @@ class NullRunner:
 
     def launch(self, plan: StepPlan) -> PendingStep:
         self._keys[plan.admissions["row"]] = plan.admissions["key_low"]
-        self._top_logprobs[plan.admissions["row"]] = plan.admissions["top_logprobs"]
+        for column, name in enumerate(("top_logprobs", "num_watched")):
+            self._wanted[plan.admissions["row"], column] = plan.admissions[name]
         rows = plan.rows[: plan.num_sampling]
         draws = self._keys[rows["row"]] + (rows["length"] + rows["width"]) * np.int64(7919)
         tokens = self._tokens[draws % len(self._tokens)]
-        num_tops = self._top_logprobs[rows["row"]]
+        wanted = self._wanted[rows["row"]]
+        scored = plan.rows["row"].repeat(plan.rows["width"])[plan.scores["place"]]
+        scores = list(map(self._logprobs, plan.scores["token"].tolist(), self._wanted[scored]))
         done = self._busy_until = max(self._busy_until, time.monotonic()) + self._step_s
 
         def wait() -> StepResult:
             if (remaining_s := done - time.monotonic()) > 0:
                 time.sleep(remaining_s)
-            asking = np.flatnonzero(num_tops >= 0).tolist()
-            logprobs = {i: [self._logprobs(int(tokens[i]), int(num_tops[i]))] for i in asking}
-            return StepResult(tokens[:, None].tolist(), logprobs)
+            asking = np.flatnonzero(wanted[:, 0] >= 0).tolist()
+            logprobs = {i: [self._logprobs(int(tokens[i]), wanted[i])] for i in asking}
+            return StepResult(tokens[:, None].tolist(), logprobs, scores)
 
         return PendingStep(lambda: time.monotonic() >= done, wait)
 
-    def _logprobs(self, chosen: int, num_top: int) -> Logprobs:
+    def launch_layers(self, plan: StepPlan) -> HalfStep:
+        """Its tokens obey no mask."""
+        no_drafts = np.empty((2, plan.num_streams, 0), np.int32)
+        return HalfStep(lambda: no_drafts, lambda _: self.launch(plan))
+
+    def load_weights(self, folder: Path) -> str | None:
+        return None if folder.is_dir() else f"{folder} is not a folder"
+
+    def _logprobs(self, chosen: int, wanted: np.ndarray) -> Logprobs:
+        num_top, num_watched = wanted.tolist()
         others = [token for token in self._tokens[:num_top].tolist() if token != chosen]
-        ranked = [chosen, *others][:num_top]
-        return Logprobs(-1.0, [(token, -1.0 - rank) for rank, token in enumerate(ranked)])
+        top = [(token, -1.0 - rank) for rank, token in enumerate([chosen, *others][:num_top])]
+        return Logprobs(-1.0, top, [-9.0] * num_watched)

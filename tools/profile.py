@@ -18,12 +18,12 @@ from launch.store import connect_store
 from launch.world import read_world
 from model.sharding import Shard
 from serve.config import parse_config
-from serve.download import find_folders
+from serve.download import find_draft_folder, find_folders
 from serve.plan import PendingStep, StepPlan
 from serve.runner.build import build_runner
 from serve.runner.runner import Runner
 from serve.runner.warmup import trial_plan
-from serve.startup import read_model_config
+from serve.source import read_model_config
 
 NUM_STEPS = 10
 NUM_LINES = 14
@@ -123,6 +123,7 @@ def main() -> None:
         torch.cuda.set_device(device)
     groups = join_groups(world, device, connect_store(world))
     folder = find_folders(config, may_download=True).model
+    find_draft_folder(config, may_download=True)
     model = read_model_config(config, folder)
     runner = build_runner(
         config, model, folder, device, Shard(world.rank, world.size, groups.compute)

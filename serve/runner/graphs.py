@@ -21,7 +21,7 @@ class Stage:
     It is handed nothing else, so a graph cannot freeze a value that belongs to one step.
     """
 
-    def __init__(self, run: Callable[..., None]) -> None:
+    def __init__(self, run: Callable[..., Any]) -> None:
         self._run = run
         self._graphs: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
 

@@ -1,4 +1,4 @@
-"""The one buffer from which a step's graphs read their inputs."""
+"""The buffers from which a step's graphs read their inputs."""
 
 from typing import TypeVar
 
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ops.attention.interface import Attention, Spans
-from ops.tables import NO_TOKEN, Nodes
+from ops.tables import NO_TOKEN, Nodes, Places, RowTables
+from ops.tree import place_tokens
 from serve.plan import Capacity, Ints, StepPlan
 from serve.runner.transfer import upload_into
 
 Flat = TypeVar("Flat", np.ndarray, Tensor)
+NO_TOKENS = np.empty(0, np.int32)
 
 
 def find_spans(plan: StepPlan, page_size: int) -> Spans:
@@ -35,27 +37,43 @@ class StepInputs:
         most = capacity.max_step_tokens
         size = self._work_offset(most) + attention.work_size(most)
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        self._places = Places(*(self._buffer.new_zeros(most) for _ in Places._fields))
+        self._page_size = capacity.page_size
 
-    def write(self, plan: StepPlan, spans: Spans, work: Ints, num_tokens: int) -> None:
-        """Lay out a plan, padded to `num_tokens`."""
+    def write(
+        self, spans: Spans, work: Ints, num_tokens: int, num_streams: int, tokens: Ints = NO_TOKENS
+    ) -> None:
+        """Lay out some streams and then chunks of `tokens`, padded to `num_tokens`."""
         flat = np.zeros(self._work_offset(num_tokens) + len(work), np.int32)
         flat[self._work_offset(num_tokens) :] = work
 
         rows, offsets, given = self._view_tokens(flat, num_tokens)
         num_real = spans.start[-1] + spans.width[-1]
-        num_drafted = num_real - len(plan.tokens)
+        num_drafted = num_real - len(tokens)
         rows[:num_real], rows[num_real:] = spans.row.repeat(spans.width), -1
         offsets[:num_real] = np.arange(num_real) - spans.start.repeat(spans.width)
-        given[:num_drafted], given[num_drafted:num_real] = NO_TOKEN, plan.tokens
+        given[:num_drafted], given[num_drafted:num_real] = NO_TOKEN, tokens
 
         # A padding node samples after the first token again, but is no root, so nothing keeps it.
         places, tree_widths = self._view_nodes(flat, self._max_nodes)
-        chunk_ends = (spans.start + spans.width)[plan.num_streams :]
+        chunk_ends = (spans.start + spans.width)[num_streams:]
         chunks = slice(num_drafted, num_drafted + len(chunk_ends))
         places[:num_drafted], places[chunks] = np.arange(num_drafted), chunk_ends - 1
-        tree_widths[spans.start[: plan.num_streams]] = spans.width[: plan.num_streams]
+        tree_widths[spans.start[:num_streams]] = spans.width[:num_streams]
         tree_widths[chunks] = 1
         upload_into(self._buffer, flat)
+
+    def write_work(self, work: Ints, num_tokens: int) -> None:
+        upload_into(self.work(num_tokens), work)
+
+    def place(self, tables: RowTables, num_tokens: int) -> Places:
+        """Work out on the device where the tokens stand."""
+        places = self.places(num_tokens)
+        place_tokens(self.tokens(num_tokens), tables, self._page_size, places)
+        return places
+
+    def places(self, num_tokens: int) -> Places:
+        return Places(*(column[:num_tokens] for column in self._places))
 
     def nodes(self, num_nodes: int) -> Nodes:
         return Nodes(*self._view_nodes(self._buffer, num_nodes))

@@ -16,6 +16,7 @@ from ops.attention.interface import Geometry
 from ops.attention.work import max_parts
 from serve.config import Config
 from serve.plan import Capacity
+from serve.runner.drafters.interface import Recipe
 from serve.runner.graphs import DEFAULT_SIZES
 
 GIB = 2**30
@@ -41,6 +42,7 @@ def choose_capacity(
     config: Config,
     model: ModelConfig,
     geometry: Geometry,
+    recipe: Recipe,
     shard: Shard,
     device: torch.device,
     weight_bytes: int,
@@ -60,15 +62,20 @@ def choose_capacity(
         page_size=config.page_size,
         max_length=max_length,
         max_chunk=max_length if chunk < 0 else chunk,
-        max_width=geometry.max_width,
+        max_width=recipe.shape.width,
+        max_depth=recipe.shape.depth,
     )
     if device.type != "cuda":
         device_bytes //= shard.size
     working_bytes = _estimate_working_bytes(wanted, model, geometry, shard, device)
+    if recipe.token_bytes:  # a draft model has logits too
+        working_bytes += recipe.token_bytes * wanted.max_step_tokens
+        working_bytes += 8 * wanted.max_drafts * model.vocab_size
     pool_bytes = _choose_pool_bytes(
         config, device, shard, device_bytes, weight_bytes, working_bytes
     )
-    num_slots = least(pool_bytes // (model.num_layers * geometry.slot_bytes + 4))
+    slot_bytes = model.num_layers * geometry.slot_bytes + 4 + recipe.page_bytes / config.page_size
+    num_slots = least(pool_bytes // slot_bytes)
     if config.max_total_tokens and config.max_total_tokens > num_slots > 0:
         log.warning("--max-total-tokens is more than fits; the KV pool has %d tokens", num_slots)
     # Slots are numbered in int32.

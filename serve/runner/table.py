@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ops.tables import RowTables, SamplingTables
 from serve.plan import ADMISSION, Capacity, Records, StepPlan
-from serve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from serve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_WATCHED_TOKENS
 from serve.runner.transfer import upload
 
-MAX_BIASES = MAX_LOGIT_BIASES + MAX_STOP_TOKENS
+MAX_BIASES = MAX_LOGIT_BIASES + MAX_STOP_TOKENS + MAX_WATCHED_TOKENS
 
 
 class RequestTable:
@@ -37,13 +37,14 @@ class RequestTable:
             tree_parents=zeros(num_rows, capacity.max_width),
             history=zeros(capacity.num_pages * capacity.page_size),
         )
-        self.top_logprobs = np.full(num_rows, -1, np.int32)  # on the host
+        self.top_logprobs, self.num_watched = np.zeros((2, num_rows), np.int32)  # on the host
 
     def update(self, plan: StepPlan) -> None:
         if len(plan.admissions):
             fields = self._upload_fields(plan.admissions)
             self._admissions[:, fields[0]] = fields
             self.top_logprobs[plan.admissions["row"]] = plan.admissions["top_logprobs"]
+            self.num_watched[plan.admissions["row"]] = plan.admissions["num_watched"]
         if len(plan.biases):
             fields = self._upload_fields(plan.biases)
             self._biases[:, fields[0], fields[1]] = fields[2:]

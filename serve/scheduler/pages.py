@@ -13,6 +13,7 @@ class Lease:
     pages: list[int]
     num_shared: int
     node: Node  # where the shared pages end
+    salt: bytes
 
 
 class PagePool:
@@ -31,10 +32,10 @@ class PagePool:
         """Pages that no lease uses: the free ones, and cached ones that can be evicted."""
         return len(self._free) + self._cache.num_idle_pages
 
-    def open(self, tokens: "array[int]") -> Lease:
+    def open(self, tokens: "array[int]", salt: bytes = b"") -> Lease:
         """Lease the longest cached prefix. The last token is left to compute, for its logits."""
-        node, pages = self._cache.follow(self._cache.root, tokens[:-1].tobytes())
-        return Lease(pages, len(pages), node)
+        node, pages = self._cache.follow(self._cache.root, tokens[:-1].tobytes(), salt)
+        return Lease(pages, len(pages), node, salt)
 
     def grow(self, lease: Lease, num_pages: int) -> None:
         if num_pages > len(self._free):
@@ -46,13 +47,14 @@ class PagePool:
         end = length // self._page_size
         if end > lease.num_shared and self._shares_prefixes:
             text = self._private_text(lease, tokens, end)
-            if node := self._cache.extend(lease.node, text, lease.pages[lease.num_shared : end]):
+            pages = lease.pages[lease.num_shared : end]
+            if node := self._cache.extend(lease.node, text, lease.salt, pages):
                 lease.node, lease.num_shared = node, end
 
     def close(self, lease: Lease, tokens: "array[int]", length: int) -> None:
         """Cache what is worth keeping of the first `length` tokens and free the rest."""
         text = self._private_text(lease, tokens, length // self._page_size)
-        lease.node, twins = self._cache.follow(lease.node, text)
+        lease.node, twins = self._cache.follow(lease.node, text, lease.salt)
         self._free += lease.pages[lease.num_shared : lease.num_shared + len(twins)]
         lease.num_shared += len(twins)
         self.share(lease, tokens, length)

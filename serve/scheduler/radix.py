@@ -16,6 +16,7 @@ class Node:
     tokens: bytearray = field(default_factory=bytearray)
     pages: list[int] = field(default_factory=list)
     num_holders: int = 0  # requests that read this node, on their way to it or to one below
+    salt: bytes = b""  # of a child of the root: it precedes the tokens in its key
     children: dict[bytes, "Node"] = field(default_factory=dict)  # by their first page's tokens
 
 
@@ -30,11 +31,11 @@ class RadixCache:
         # so the first is always a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
 
-    def follow(self, node: Node, tokens: bytes) -> tuple[Node, list[int]]:
+    def follow(self, node: Node, tokens: bytes, salt: bytes) -> tuple[Node, list[int]]:
         """Move a hold from `node` down as far as `tokens` match; also return the pages passed."""
         pages: list[int] = []
         start = 0
-        while child := node.children.get(tokens[start : start + self._page_bytes]):
+        while child := node.children.get(self._key_below(node, tokens, start, salt)):
             num_matched = self._count_matching_pages(child, tokens, start)
             node = child if num_matched == len(child.pages) else self._split(child, num_matched)
             if node.num_holders == 0:
@@ -45,16 +46,16 @@ class RadixCache:
             start += len(node.tokens)
         return node, pages
 
-    def extend(self, node: Node, tokens: bytes, pages: list[int]) -> Node | None:
+    def extend(self, node: Node, tokens: bytes, salt: bytes, pages: list[int]) -> Node | None:
         """Take over `pages`, which follow the held `node`, and move the hold to their end.
 
         Returns None, and takes nothing, if the tree already continues with the same tokens.
         """
-        key = tokens[: self._page_bytes]
+        key = self._key_below(node, tokens, 0, salt)
         if key in node.children:
             return None
         if node.children or node.num_holders != 1:
-            child = node.children[key] = Node(node, num_holders=1)
+            child = node.children[key] = Node(node, num_holders=1, salt=key[: -self._page_bytes])
             node = child
         node.tokens += tokens
         node.pages += pages
@@ -91,7 +92,11 @@ class RadixCache:
             node.parent = Node(children={key: self.root.children.pop(key)})
 
     def _key(self, node: Node) -> bytes:
-        return bytes(node.tokens[: self._page_bytes])
+        return node.salt + node.tokens[: self._page_bytes]
+
+    def _key_below(self, node: Node, tokens: bytes, start: int, salt: bytes) -> bytes:
+        page = tokens[start : start + self._page_bytes]
+        return salt + page if node is self.root and len(page) == self._page_bytes else page
 
     def _count_matching_pages(self, node: Node, tokens: bytes, start: int) -> int:
         def differs(index: int) -> bool:
@@ -108,6 +113,7 @@ class RadixCache:
         upper = Node(
             lower.parent, lower.tokens[:num_bytes], lower.pages[:num_pages], lower.num_holders
         )
+        upper.salt, lower.salt = lower.salt, b""
         del lower.tokens[:num_bytes], lower.pages[:num_pages]
         lower.parent.children[self._key(upper)] = upper
         upper.children[self._key(lower)] = lower

@@ -2,15 +2,20 @@
 
 import logging
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
 
 from serve.plan import Capacity, StepCosts, StepPlan, StepResult
 from serve.request import Finish, Output, Request
 from serve.scheduler.budget import Backlog, Streams, predict_ms, prompt_budget
+from serve.scheduler.drafts import DraftPolicy
 from serve.scheduler.pages import Lease, PagePool
 from serve.scheduler.sequence import Seat, Sequence, StreamOrder
 from serve.scheduler.step import Step
+from serve.scheduler.waiting import WaitingLine
 from serve.stats import StepStats
 
 # At a conservativeness of 1, admission leaves room for this share of the output still to come.
@@ -22,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """Streams advance in every step; prompts fill what is left of it, in order of arrival.
+    """Streams advance in every step; prompts fill what is left of it, by priority and arrival.
 
     So at most one prompt is ever unfinished. Its pages are shared as soon as their write is
     planned, which lets the requests behind it reuse its prefix, even within the same step.
@@ -42,13 +47,15 @@ class Scheduler:
         self.progress = 0  # grows whenever some request gets further than it has been
         self.least_step_ms = 0.0  # predicted, for the step planned last
         self.num_preemptions = 0
-        self.num_waiting_tokens = 0
+        self.admits_new = True  # if not, only requests that were preempted take a seat
         self.stats = StepStats()
         self._costs = costs
         self._splits_prompts = splits_prompts
         self._reserve_share = min(1.0, OUTPUT_RESERVE * conservativeness)
         self._sequences: dict[Request, Sequence] = {}
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._num_constrained = 0
+        self._drafts = DraftPolicy(capacity, costs) if capacity.max_width > 1 else None
+        self._waiting = WaitingLine()
         self._running: dict[Seat, None] = {}  # oldest first
         self._streams = StreamOrder()
         self._unfinished: Seat | None = None
@@ -61,7 +68,19 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return self._waiting.num_sequences
+
+    @property
+    def num_waiting_tokens(self) -> int:
+        return self._waiting.num_tokens
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def newest_step(self) -> Step:
+        return self._in_flight[-1]
 
     @property
     def num_running(self) -> int:
@@ -69,27 +88,35 @@ class Scheduler:
 
     @property
     def has_prompts(self) -> bool:
-        return bool(self._waiting or self._unfinished)
+        return bool(self.num_waiting or self._unfinished)
 
     def add(self, request: Request, key: int) -> None:
-        max_length = len(request.prompt) + request.sampling.max_tokens - 1
-        assert max_length < self.capacity.max_length
-        self._sequences[request] = Sequence(request, key, request.prompt[:], max_length)
-        self._enqueue(self._sequences[request])
+        assert len(request.prompt) + request.sampling.max_tokens <= self.capacity.max_length
+        sequence = self._sequences[request] = Sequence.start(request, key)
+        self._num_constrained += bool(request.constraint)
+        self._waiting.add(sequence)
 
     def remove(self, request: Request) -> None:
         """End a request wherever it is. One that has already ended is left alone."""
         if sequence := self._sequences.pop(request, None):
+            self._num_constrained -= bool(request.constraint)
             if sequence in self._waiting:
-                self._dequeue(sequence)
+                self._waiting.remove(sequence)
             if sequence.seat and not sequence.seat.is_leaving:
                 self._vacate(sequence.seat)
 
     def cut_short(self, request: Request, finish: Finish) -> Output:
         """End a request that is present, and return its last output."""
-        num_cached_tokens = max(self._sequences[request].num_cached_tokens, 0)
+        sequence = self._sequences[request]
         self.remove(request)
-        return Output([], None, num_cached_tokens, finish)
+        return Output([], None, max(sequence.num_cached_tokens, 0), finish, sequence.effort)
+
+    def preempt_all(self) -> None:
+        for seat in list(reversed(self._running)):
+            self._preempt(seat)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._sequences
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can run before the steps in flight are committed."""
@@ -101,15 +128,17 @@ class Scheduler:
             return None
         self._in_flight.append(step)
         self.least_step_ms = predict_ms(self._costs, streams)
-        return step.to_plan()
+        return step.to_plan(self._num_constrained > 0)
 
     def commit(self, result: StepResult) -> list[tuple[Request, Output]]:
         """Take in the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        outputs = []
+        outputs = self._keep_scores(step, result)
+        self._count_yields(step, result)
         for index, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
             if index < step.num_streams:
                 seat.length -= step.widths[index] - len(tokens)
+                seat.sequence.effort.num_steps += 1
             if not tokens:
                 seat.is_spoiled = True
                 self.pool.quarantine(seat.lease)
@@ -118,7 +147,10 @@ class Scheduler:
                 finish = self._append(seat, tokens)
                 logprobs = result.logprobs.get(index)
                 logprobs = logprobs and logprobs[: len(tokens)]
-                output = Output(tokens, logprobs, sequence.num_cached_tokens, finish)
+                output = Output(
+                    tokens, logprobs, sequence.num_cached_tokens, finish, sequence.effort
+                )
+                output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
                 outputs.append((request, output))
         self.progress += len(outputs)
         self.stats.count_step(
@@ -135,11 +167,36 @@ class Scheduler:
                 self._release(seat)
         return outputs
 
+    def _keep_scores(self, step: Step, result: StepResult) -> list[tuple[Request, Output]]:
+        """Returns the last outputs of the requests whose scores are not finite."""
+        scores, failed = iter(result.scores), []
+        for sequence, count in step.scored:
+            own, request = list(islice(scores, count)), sequence.request
+            assert sequence.prompt_logprobs is not None
+            sequence.prompt_logprobs += own
+            if request in self and not math.isfinite(sum(score.chosen for score in own)):
+                failed.append((request, self.cut_short(request, NOT_FINITE)))
+        return failed
+
+    def _count_yields(self, step: Step, result: StepResult) -> None:
+        if self._drafts and step.num_streams:
+            num_drafts = np.array(step.widths[: step.num_streams]) - 1
+            num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
+            num_accepted = np.maximum(num_tokens - 1, 0)
+            self._drafts.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
+            self.stats.count_drafts(
+                step.num_streams, int(num_drafts.sum()), int(num_accepted.sum())
+            )
+            for index in np.flatnonzero(num_drafts).tolist():
+                effort = step.seats[index].sequence.effort
+                effort.num_drafts += step.widths[index] - 1
+                effort.num_accepted_drafts += int(num_accepted[index])
+
     def _append(self, seat: Seat, tokens: list[int]) -> Finish | None:
         sequence = seat.sequence
         finish = sequence.append(tokens) if tokens else NOT_FINITE
         if seat.is_leaving:  # preempted while this step ran
-            self.num_waiting_tokens += len(tokens)
+            self._waiting.num_tokens += len(tokens)
         length = len(sequence.tokens) - 1
         if finish:
             self.remove(sequence.request)
@@ -148,10 +205,13 @@ class Scheduler:
         return finish
 
     def _make_room(self, step: Step) -> bool:
-        """Give the streams pages for this step, oldest first. False if some have to go without."""
+        """Give the streams pages for this step, the last to be preempted first.
+
+        False if some have to go without.
+        """
         width = self.capacity.max_width
         cramped = [seat for seat in self._running if seat.length + width > seat.room]
-        for seat in cramped:
+        for seat in sorted(cramped, key=_priority, reverse=True):
             if seat is self._unfinished:
                 continue
             length = min(seat.length + width, seat.sequence.max_length)
@@ -159,25 +219,28 @@ class Scheduler:
             while num_pages > self.pool.num_available and not seat.is_leaving:
                 if len(self._free_rows) + len(self._running) < self.capacity.num_rows:
                     return False  # a seat is leaving, and its pages may be enough
-                self._preempt(next(reversed(self._running)))
+                self._preempt(min(reversed(self._running), key=_priority))
             if num_pages > 0 and not seat.is_leaving:
                 self._grow(step, seat, num_pages, len(seat.lease.pages))
         return True
 
     def _add_streams(self, step: Step) -> Streams:
-        max_width = self.capacity.max_width
         shared_pages = total_shared_pages = num_keys = 0
         for seat in self._streams.seats:
             if seat.shared_pages < shared_pages:
                 shared_pages = seat.shared_pages  # the least overlap since the last row added
-            if (width := seat.room - seat.length) > 0:
-                step.add_row(seat, width if width < max_width else max_width, shared_pages)
+            if seat.room > seat.length:
+                step.add_row(seat, 1, shared_pages)
                 num_keys += seat.length
                 total_shared_pages += shared_pages
                 shared_pages = self.capacity.num_pages
         step.num_streams = len(step.seats)
         num_shared = total_shared_pages * self.capacity.page_size
-        return Streams(step.num_streams, sum(step.widths), num_keys - num_shared, num_shared)
+        streams = Streams(step.num_streams, step.num_streams, num_keys - num_shared, num_shared)
+        if self._drafts and step.seats:
+            spare_slots = np.array([seat.room - seat.length for seat in step.seats])
+            step.add_drafts(self._drafts.choose(step.stream_rows, spare_slots, streams))
+        return streams._replace(num_tokens=sum(step.widths))
 
     def _add_prompts(self, step: Step, streams: Streams, may_admit: bool) -> None:
         admitted = self._admit(step) if may_admit else iter(())
@@ -185,7 +248,7 @@ class Scheduler:
         if seat is None:
             return
         num_tokens = len(seat.sequence.tokens) - seat.length + self.num_waiting_tokens
-        num_prompts = 1 + min(len(self._waiting), len(self._free_rows))
+        num_prompts = 1 + min(self.num_waiting, len(self._free_rows))
         backlog = Backlog(num_prompts, num_tokens, seat.length)
         budget = prompt_budget(self._costs, streams, backlog, self.capacity.max_chunk)
         while seat:
@@ -207,14 +270,17 @@ class Scheduler:
     def _admit(self, step: Step) -> Iterator[Seat]:
         """Seat one more waiting sequence whenever asked, while they fit beside the reserve."""
         reserve = None
-        while self._waiting and self._free_rows:
-            sequence = next(iter(self._waiting))
+        while (sequence := self._waiting.first) and self._free_rows:
             if sequence.seat:
                 return  # just preempted: it keeps its seat until its last step is committed
+            if not (self.admits_new or sequence.has_started):
+                return
             if reserve is None:
                 reserve = sum(self._reserve(seat.sequence) for seat in self._running)
             reserve += self._reserve(sequence)
-            lease = self.pool.open(sequence.tokens)
+            lease = self.pool.open(
+                sequence.tokens[: sequence.first_unscored], sequence.request.cache_salt.encode()
+            )
             # One token more makes the table end in a private page, which `StreamOrder` needs.
             length = min(len(sequence.tokens) + 1, sequence.max_length)
             num_pages = self._count_pages(length) - len(lease.pages)
@@ -227,10 +293,12 @@ class Scheduler:
     def _seat(self, step: Step, sequence: Sequence, lease: Lease, num_new_pages: int) -> Seat:
         num_cached_tokens = len(lease.pages) * self.capacity.page_size
         seat = Seat(sequence, self._free_rows.pop(), lease, num_cached_tokens)
-        self._dequeue(sequence)
+        self._waiting.remove(sequence)
         self._running[seat] = None
         self._unfinished = sequence.seat = seat
-        if sequence.num_cached_tokens < 0:
+        if self._drafts:
+            self._drafts.start(seat.row)
+        if not sequence.has_started:
             sequence.num_cached_tokens = num_cached_tokens
             request = sequence.request
             self.stats.count_admission(request.arrival_s, len(request.prompt), num_cached_tokens)
@@ -249,11 +317,9 @@ class Scheduler:
 
     def _preempt(self, seat: Seat) -> None:
         self.num_preemptions += 1
-        log.debug(
-            "Preempted a request of %d tokens: the KV pool is full", len(seat.sequence.tokens)
-        )
-        self._enqueue(seat.sequence)
-        self._waiting.move_to_end(seat.sequence, last=False)
+        seat.sequence.effort.num_preemptions += 1
+        log.debug("Preempted a request of %d tokens", len(seat.sequence.tokens))
+        self._waiting.add(seat.sequence, at_front=True)
         self._vacate(seat)
 
     def _vacate(self, seat: Seat) -> None:
@@ -274,13 +340,9 @@ class Scheduler:
         self._free_rows.append(seat.row)
         seat.sequence.seat = None
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
-        self.num_waiting_tokens += len(sequence.tokens)
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        del self._waiting[sequence]
-        self.num_waiting_tokens -= len(sequence.tokens)
-
     def _count_pages(self, num_tokens: float) -> int:
         return math.ceil(num_tokens / self.capacity.page_size)
+
+
+def _priority(seat: Seat) -> int:
+    return seat.sequence.request.priority

@@ -2,9 +2,9 @@
 
 from array import array
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from serve.request import Finish, Request
+from serve.request import Effort, Finish, Logprobs, Request
 from serve.scheduler.pages import Lease
 
 STOPPED = Finish("stop")
@@ -22,10 +22,36 @@ class Sequence:
     num_cached_tokens: int = -1  # found in the cache when first admitted
     furthest: int = 0  # the end of the furthest chunk computed so far
     seat: "Seat | None" = None
+    effort: Effort = field(default_factory=Effort)
+    prompt_logprobs: list[Logprobs] | None = None  # so far; None once delivered, or if not wanted
+
+    @classmethod
+    def start(cls, request: Request, key: int) -> "Sequence":
+        prompt, sampling = request.prompt, request.sampling
+        max_length = len(prompt) + max(sampling.max_tokens - 1, 0)
+        scores: list[Logprobs] | None = None if sampling.prompt_logprobs_start is None else []
+        return cls(request, key, prompt[:], max_length, prompt_logprobs=scores)
+
+    @property
+    def has_started(self) -> bool:
+        return self.num_cached_tokens >= 0
+
+    @property
+    def first_unscored(self) -> int:
+        """The index of the first token whose logprob is missing, or the length if none is."""
+        if self.prompt_logprobs is None:
+            return len(self.tokens)
+        return (self.request.sampling.prompt_logprobs_start or 1) + len(self.prompt_logprobs)
 
     def append(self, tokens: list[int]) -> Finish | None:
         """Add a step's yield. If that ends the request, cut `tokens` there and say why."""
-        stop_tokens = self.request.sampling.stop_tokens
+        request = self.request
+        if not request.sampling.max_tokens:
+            tokens.clear()
+            return FULL_LENGTH
+        if request.constraint:
+            request.constraint.advance(tokens)
+        stop_tokens = request.sampling.stop_tokens
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
             if token in stop_tokens or len(self.tokens) > self.max_length:

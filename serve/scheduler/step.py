@@ -2,11 +2,13 @@
 
 import math
 from array import array
+from itertools import accumulate
 
 import numpy as np
 
-from serve.plan import ADMISSION, BIAS, PAGE, ROW, Kind, StepPlan
-from serve.scheduler.sequence import Seat
+from serve.plan import ADMISSION, BIAS, PAGE, ROW, SCORE, Ints, Kind, StepPlan, Tree
+from serve.request import Constraint
+from serve.scheduler.sequence import Seat, Sequence
 
 
 class Step:
@@ -15,17 +17,25 @@ class Step:
         self.widths: list[int] = []
         self.num_streams = 0
         self.unfinished_end = 0  # where the last chunk ends, if that is short of its prompt's end
+        self.scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
+        self.constrained: list[tuple[int, Constraint]] = []  # with its index among the seats
+        self._scores: list[tuple[int, int]] = []
         self._admissions: list[tuple[float, ...]] = []
         self._biases: list[tuple[int, int, int, float]] = []
         self._pages = array("i"), array("i"), array("i")
         self._rows: list[int] = []
         self._tokens = array("i")
 
+    @property
+    def stream_rows(self) -> Ints:
+        return np.array(self._rows[: 4 * self.num_streams : 4], np.int32)
+
     def add_admission(self, seat: Seat) -> None:
         sequence = seat.sequence
         sampling, prompt_length = sequence.request.sampling, len(sequence.request.prompt)
         stops = sampling.stop_tokens if sampling.min_tokens else ()
         biases = [*sampling.logit_bias.items(), *((token, -math.inf) for token in stops)]
+        biases += [(token, 0.0) for token in sampling.watched_tokens]
         self._biases += [(seat.row, index, *bias) for index, bias in enumerate(biases)]
         settings = {
             "row": seat.row,
@@ -37,6 +47,7 @@ class Step:
             "top_logprobs": -1 if sampling.top_logprobs is None else sampling.top_logprobs,
             "num_biases": len(sampling.logit_bias),
             "num_stops": len(stops),
+            "num_watched": len(sampling.watched_tokens),
         }
         names = ADMISSION.names or ()
         self._admissions.append(
@@ -58,20 +69,50 @@ class Step:
         seat.length += width
         seat.num_steps += 1
 
+    def add_drafts(self, counts: Ints) -> None:
+        """Widen the streams."""
+        for index in np.flatnonzero(counts).tolist():
+            count = int(counts[index])
+            self.seats[index].length += count
+            self.widths[index] += count
+            self._rows[4 * index + 1] += count
+
     def add_chunk(self, seat: Seat, width: int) -> None:
-        tokens, end = seat.sequence.tokens, seat.length + width
-        self._tokens += tokens[seat.length : end]
+        sequence, start, end = seat.sequence, seat.length, seat.length + width
+        tokens = sequence.tokens
+        if scored := range(max(sequence.first_unscored, start + 1), min(end + 1, len(tokens))):
+            offset = sum(self.widths) - start - 1
+            self._scores += [(offset + index, tokens[index]) for index in scored]
+            self.scored.append((sequence, len(scored)))
+        self._tokens += tokens[start:end]
         self.unfinished_end = end if end < len(tokens) else 0
         self.add_row(seat, width, 0)
 
-    def to_plan(self) -> StepPlan:
+    def to_plan(self, has_constraints: bool) -> StepPlan:
+        num_sampling = len(self.seats) - bool(self.unfinished_end)
+        for index, seat in enumerate(self.seats[:num_sampling] if has_constraints else ()):
+            if constraint := seat.sequence.request.constraint:
+                self.constrained.append((index, constraint))
         return StepPlan(
             Kind.STEP,
             num_streams=self.num_streams,
-            num_sampling=len(self.seats) - bool(self.unfinished_end),
+            num_sampling=num_sampling,
+            num_constrained=len(self.constrained),
             admissions=np.array(self._admissions, ADMISSION),
             biases=np.array(self._biases, BIAS),
             pages=np.array(self._pages, np.int32).T.ravel().view(PAGE),
             rows=np.array(self._rows, np.int32).view(ROW),
+            scores=np.array(self._scores, SCORE),
             tokens=np.array(self._tokens, np.int32),
         )
+
+    def find_trees(self, drafts: Ints) -> list[Tree]:
+        """The constrained rows' nodes. `drafts` is as `HalfStep.wait_for_drafts` gives them."""
+        counts = self.widths[: self.num_streams] + [1] * (len(self.seats) - self.num_streams)
+        roots = [0, *accumulate(counts)]
+        trees = []
+        for index, constraint in self.constrained:
+            count = counts[index]
+            tokens, parents = drafts[:, index, 1:count].tolist() if count > 1 else ([], [])
+            trees.append(Tree(constraint, roots[index], tokens, parents))
+        return trees

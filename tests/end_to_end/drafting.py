@@ -1,4 +1,4 @@
-"""An entry point that drafts trees of the tokens 1 and 2, and records each rank's view of them."""
+"""An entry point that drafts whatever it costs, and records each rank's view of every step."""
 
 import os
 from pathlib import Path
@@ -7,25 +7,22 @@ import torch
 
 from serve.main import main
 from serve.runner.build import build_runner
+from serve.scheduler.drafts import DraftPolicy
+from tests.drafter import draft_at_random
 from tests.end_to_end.one_card import share_one_card
 
 
-class BinaryDrafter:
-    max_width = 7
-
-    def propose(self, rows, tables):
-        tree = rows.new_tensor([[1, 2, 1, 2, 1, 2], [0, 0, 1, 1, 2, 2]])
-        return tree[:, None].repeat(1, len(rows), 1)
-
-
 def build_recording_runner(config, model, folder, device, shard):
-    runner = build_runner(config, model, folder, device, shard, BinaryDrafter())
+    runner = build_runner(config, model, folder, device, shard)
     record = Path(os.environ["RECORDS"], str(shard.rank)).open("w", buffering=1)  # noqa: SIM115
     launch = runner.launch
 
     def launch_and_record(plan):
         step = launch(plan)
-        print([step.wait().tokens, runner.table.rows.lengths.tolist()], file=record)
+        tokens, widths = step.wait().tokens, plan.rows["width"][: plan.num_streams].tolist()
+        nodes = runner.accepted[: sum(widths), 0].tolist()
+        lengths = runner.table.rows.lengths.tolist()
+        print([tokens, widths, len(plan.tokens), nodes, lengths], file=record)
         return step
 
     runner.launch = launch_and_record
@@ -35,4 +32,5 @@ def build_recording_runner(config, model, folder, device, shard):
 if __name__ == "__main__":
     if torch.cuda.is_available():
         share_one_card()
+    DraftPolicy.choose = draft_at_random
     main(build_recording_runner)

@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from serve.request import Sampling
 from tests.end_to_end.server import Server
+from tests.heads import Head
 from tests.models import WIDE, reference_logprobs, save_model
-from tests.offline import random_prompts
+from tests.offline import Offline, random_prompts
 
 
 def complete(server, prompt, **fields):
@@ -78,19 +80,32 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path):
         assert server.health()[0] == 200
 
 
-def test_two_ranks_agree_on_every_token_and_length_of_their_trees(tmp_path):
-    reference = save_model(tmp_path, "qwen2")
-    flags = "--model", tmp_path, "--dtype=float32", "--chunked-prefill-size=30", "--page-size=4"
-    limits = "--max-running-requests=4", "--max-total-tokens=1024"
+def test_two_ranks_speculate_in_mixed_steps_and_agree_on_every_token_and_length(tmp_path):
+    reference = save_model(tmp_path, "qwen2", vocab_size=24)
+    Head(tmp_path / "head", "eagle", reference)
+    flags = (
+        *("--model", tmp_path, "--dtype=float32", "--chunked-prefill-size=30", "--page-size=4"),
+        *("--max-running-requests=4", "--max-total-tokens=1024", "--enable-mixed-chunk"),
+        *("--speculative-algorithm=EAGLE", "--speculative-draft-model-path", tmp_path / "head"),
+        *("--speculative-num-steps=2", "--speculative-eagle-topk=2"),
+        "--speculative-num-draft-tokens=4",
+    )
+    prompts = random_prompts([1, 20, 100, 7, 45, 3, 60, 9], 24)
+    sampling = Sampling(max_tokens=40, temperature=1.5, seed=7)
     module, env = "tests.end_to_end.drafting", {"RECORDS": tmp_path}
-    with Server(*flags, *limits, num_ranks=2, module=module, env=env) as server:
-        prompts = random_prompts([1, 20, 100, 7, 45, 3])
-        assert worst_error(server, reference, prompts, logit_bias={1: 12, 2: 12}) < 1e-3
+    with Server(*flags, num_ranks=2, module=module, env=env) as server:
+        body = {"prompt": prompts, "max_tokens": 40, "temperature": 1.5, "seed": 7}
+        reply = server.fetch(
+            "/v1/completions", body | {"ignore_eos": True, "return_token_ids": True}
+        )
 
+    plain = Offline(tmp_path).generate(prompts, sampling)
+    assert [choice["token_ids"] for choice in reply["choices"]] == [own.tokens for own in plain]
     first, second = ((tmp_path / rank).read_text() for rank in "01")
     assert first == second
-    yields = [tokens for line in first.splitlines() for tokens in json.loads(line)[0]]
-    assert any(len(tokens) == 3 and tokens[0] == 2 for tokens in yields)  # the second branch
+    steps = [json.loads(line) for line in first.splitlines()]
+    assert any(chunk and any(len(own) > 1 for own in tokens) for tokens, _, chunk, *_ in steps)
+    assert any(node > place for *_, nodes, _ in steps for place, node in enumerate(nodes))
 
 
 @pytest.mark.gpu

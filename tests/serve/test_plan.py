@@ -18,7 +18,7 @@ def contents(plan):
     return [(v.dtype, v.tobytes()) if isinstance(v, np.ndarray) else v for v in values]
 
 
-PLANS = st.builds(StepPlan, st.sampled_from(Kind), COUNTS, COUNTS, COUNTS, *map(arrays, SECTIONS))
+PLANS = st.builds(StepPlan, st.sampled_from(Kind), *[COUNTS] * 4, *map(arrays, SECTIONS))
 
 
 @settings(derandomize=True, deadline=None)

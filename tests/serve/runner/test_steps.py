@@ -40,19 +40,20 @@ def test_an_output_does_not_depend_on_its_neighbours_or_on_preemption(saved, dev
 
 
 @pytest.mark.parametrize("pool_tokens", [4096, 160])
-def test_trees_change_nothing_but_the_number_of_steps(saved, device, engine, pool_tokens):
+def test_trees_change_nothing_but_the_number_of_steps(
+    saved, device, engine, pool_tokens, random_widths
+):
     folder, reference = saved
     (prefix,) = random_prompts([21], seed=1)
     prompts = random_prompts([1, 9, 60]) + random_prompts([2, 5, 30], prefix=prefix)
     settings = [greedy(50), SEEDED, PENALIZED] * 2
     plain = engine.generate(prompts, settings)
-    drafter = ScriptedDrafter(page_size=4, vocab_size=320)
-    drafter.scripts = [reply.prompt + reply.tokens for reply in plain]
+    scripts = [reply.prompt + reply.tokens for reply in plain]
     options = SMALL | {"max_total_tokens": pool_tokens, "schedule_conservativeness": 0}
-    drafting = Offline(folder, device, drafter, **options)
+    drafting = Offline(folder, device, ScriptedDrafter.recipe(scripts, 320), **options)
 
     replies = drafting.generate(prompts, settings)
-    (follow_up,) = drafting.generate([drafter.scripts[-1]], greedy(5))  # reads compacted pages
+    (follow_up,) = drafting.generate([scripts[-1]], greedy(5))  # reads compacted pages
 
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in plain]
     assert max(worst_error(reference, reply) for reply in [*replies, follow_up]) < 1e-3

@@ -7,11 +7,11 @@ import random
 from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
 from serve.plan import Capacity, StepCosts, StepResult, decode, encode
-from serve.request import Request, Sampling
+from serve.request import Logprobs, Request, Sampling
 from serve.scheduler.scheduler import Scheduler
 
 VOCAB_SIZE = 6
@@ -98,12 +98,25 @@ class Device:
         result = [[] if fault else new for fault, new in zip(faults, yields, strict=False)]
         pages = {page for row in rows for page in row.pages}
         indices = set(plan.rows["row"].tolist())
-        self.in_flight.append(Launch(StepResult(result, {}), indices, pages, set().union(*faults)))
+        result = StepResult(result, {}, self._score(plan, rows))
+        self.in_flight.append(Launch(result, indices, pages, set().union(*faults)))
 
     def collect(self):
         launch = self.in_flight.popleft()
         self._known_faults |= launch.faults
         return launch.result
+
+    def _score(self, plan, rows):
+        """A score is a digest of the text up to and including its token."""
+        places = [
+            (row, length + offset)
+            for row, (_, width, length, _) in zip(rows, plan.rows.tolist(), strict=True)
+            for offset in range(width)
+        ]
+        return [
+            Logprobs(chain(self._slots[self._locate(*places[place])].digest, token), [])
+            for place, token in plan.scores.tolist()
+        ]
 
     def _admit(self, admissions):
         assert len(set(admissions["row"])) == len(admissions)
@@ -210,9 +223,9 @@ class Simulation:
     def num_prompt_tokens_computed(self):
         return sum(len(plan.tokens) for plan in self.plans)
 
-    def add(self, prompt, max_tokens=1, seed=0, **sampling):
+    def add(self, prompt, max_tokens=1, seed=0, priority=0, cache_salt="", **sampling):
         sampling = Sampling(max_tokens=max_tokens, seed=seed, **sampling)
-        request = Request(array("i", prompt), sampling, deliver=print)
+        request = Request(array("i", prompt), sampling, print, 0, (), priority, cache_salt)
         self.outputs[request] = []
         self.scheduler.add(request, key=seed)
         return request
@@ -278,6 +291,7 @@ class Simulation:
             events["mixed step"] += 0 < plan.num_streams < len(plan.rows)
             events["split prompt"] += plan.num_sampling < len(plan.rows)
             events["shared read"] += plan.rows["shared_pages"].any()
+            events["score"] += len(plan.scores) > 0
             events["draft"] += (plan.rows["width"][: plan.num_streams] > 1).any()
         return events
 
@@ -288,7 +302,12 @@ class Simulation:
         expected_tokens, expected_reason = output_alone(request)
         assert not any(output.finish for output in outputs[:-1])
         assert reason or request in self.aborted
+        if (start := request.sampling.prompt_logprobs_start) and outputs and reason != "error":
+            digests = list(accumulate(request.prompt, chain, initial=0))[1 + start :]
+            assert [score.chosen for score in outputs[0].prompt_logprobs] == digests
+            assert not any(output.prompt_logprobs for output in outputs[1:])
         if reason in (None, "error"):
-            assert tokens == expected_tokens[: len(tokens)] != expected_tokens
+            assert tokens == expected_tokens[: len(tokens)]
+            assert tokens != expected_tokens or not tokens
         else:
             assert (tokens, reason) == (expected_tokens, expected_reason)

@@ -12,7 +12,7 @@ from tests.serve.scheduler.simulation import VOCAB_SIZE, Simulation, output_alon
 STEEP_COSTS = StepCosts([4, 8, 24, 48, 256], [1.0, 1.0, 1.5, 3.0, 9.0], 1e-3, 1e-3)
 EVENTS = [
     *("stop", "length", "error", "abort", "preemption"),
-    *("cache hit", "mixed step", "split prompt", "shared read", "draft"),
+    *("cache hit", "mixed step", "split prompt", "shared read", "draft", "score"),
 ]
 
 
@@ -38,7 +38,8 @@ def simulations(draw):
         page_size=page_size,
         max_length=max_length,
         max_chunk=one_of(64, 17, 5, 1) if splits_prompts else max_length,
-        max_width=draw(st.integers(1, 4)),
+        max_width=(max_width := draw(st.integers(1, 4))),
+        max_depth=max_width - 1,
     )
 
 
@@ -54,8 +55,11 @@ def add_request(simulation, rng):
     prompt = prompt[: rng.choice([max_length // 2, max_length - 1])]
     simulation.add(
         prompt,
-        max_tokens=rng.randint(1, max_length - len(prompt)),
+        max_tokens=rng.randint(0, max_length - len(prompt)),
         seed=rng.randrange(2),
+        priority=rng.choice([0, 0, 0, 1, -5]),
+        cache_salt=rng.choice(["", "", "", "", "a", "ab"]),
+        prompt_logprobs_start=rng.randint(1, len(prompt)) if rng.random() < 0.15 else None,
         stop_tokens=frozenset([0] if rng.random() < 0.3 else []),
     )
 

@@ -1,0 +1,1 @@
+"""Sources of draft tokens. A drafter only proposes trees; the step itself verifies them."""
