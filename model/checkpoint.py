@@ -80,10 +80,15 @@ class Checkpoint:
                 "its quantization_config describes this checkpoint"
             )
 
-    def read(self, name: str, index: Sequence[range] = ()) -> Tensor:
+    def read(
+        self, name: str, index: Sequence[range] = (), device: torch.device | None = None
+    ) -> Tensor:
         """In its stored type, whatever that is. `index` chooses among the first dimensions."""
         slices = tuple(slice(part.start, part.stop) for part in index)
         tensor: Tensor = self._entries[name].data[slices or ...]
+        if device and device.type == "cuda":
+            with torch.cuda.device(device):  # pinning reads the file outside the driver's lock
+                return tensor.contiguous().pin_memory().to(device)
         return tensor
 
 

@@ -46,11 +46,11 @@ class Shard:
         index, team = self._find_team(num_teams)
         return _portion(num_experts, index, num_teams), Shard(team.index(self.rank), len(team))
 
-    def split(self, width: int) -> list[range]:
+    def split(self, width: int, alignment: int = ALIGNMENT) -> list[range]:
         """Every rank's share of a width."""
-        block = math.gcd(width, ALIGNMENT)
+        block = math.gcd(width, alignment)
         while block > 1 and width // block < self.size:
-            block //= 2
+            block = math.gcd(width, block // 2)
         return [
             scale(_portion(width // block, rank, self.size), block) for rank in range(self.size)
         ]

@@ -1,18 +1,21 @@
 """Layers declare the slices of tensors that they hold; a checkpoint or chance fills them."""
 
-from collections.abc import Iterator
+import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from model.checkpoint import FLOAT_TYPES, Checkpoint, Slice
-from model.quantization import Quantization
+from model.checkpoint import Checkpoint, Slice
+from model.quantization.format import Format, Quantization, count_runs
+from model.quantization.parts import fit_block
+from model.sharding import ALIGNMENT
+from model.targets import PlainTarget, QuantizedTarget, name_module, select_rows
+from ops.quantized import FP8, Matrix, Quantized, select_expert
 
-COPY_BYTES = 32 * 2**20  # at a time, in each thread
 NUM_THREADS = 8
-RANDOM_STD = 0.02
 
 
 class Weights:
@@ -20,12 +23,13 @@ class Weights:
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
     ) -> None:
         self.device, self.quantization = device, quantization
+        self.alignment = math.lcm(ALIGNMENT, quantization.alignment if quantization else 1)
         self._dtype = dtype
-        self._targets: list[tuple[Slice, Tensor]] = []
+        self._targets: list[PlainTarget | QuantizedTarget] = []
 
     @property
     def num_bytes(self) -> int:
-        return sum(target.nbytes for _, target in self._targets)
+        return sum(target.num_bytes for target in self._targets)
 
     def declare(self, *slices: Slice, dtype: torch.dtype | None = None) -> Tensor:
         """An unfilled tensor for the slices, one below the other, in `dtype` or the model's.
@@ -36,36 +40,41 @@ class Weights:
         heights = [len(piece.ranges[0]) for piece in slices]
         shape = sum(heights), *map(len, slices[0].ranges[1:])
         tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self.device)
-        self._targets += zip(slices, tensor.split(heights), strict=True)
+        formats = map(self._find_format, slices)
+        self._targets += map(PlainTarget, slices, tensor.split(heights), formats)
         return tensor
 
-    def declare_matrix(self, *slices: Slice) -> Tensor:
+    def declare_matrix(self, *slices: Slice) -> Matrix:
         """As `declare`, but quantized where the model is. Only `ops.linear` can use it."""
-        return self.declare(*slices)
+        return select_expert(self.declare_experts([list(slices)]), 0)
 
-    def declare_experts(self, experts: list[list[Slice]]) -> Tensor:
-        """Matrices of one shape, [num_experts, num_outputs, num_inputs], for `ops.experts`."""
-        matrices = self.declare(*(piece for slices in experts for piece in slices))
-        return matrices.unflatten(0, (len(experts), -1))
+    def declare_experts(self, experts: list[list[Slice]]) -> Matrix:
+        """Matrices of one shape, [num_experts, num_outputs, num_inputs], for `ops.experts`.
+
+        One product has one layout, so slices that differ in format are all held unquantized.
+        """
+        pieces = [piece for slices in experts for piece in slices]
+        stored, *others = {self._find_format(piece) for piece in pieces}
+        if others or stored is None:
+            return self.declare(*pieces).unflatten(0, (len(experts), -1))
+        matrices = self._allocate(stored, experts[0], len(experts))
+        for expert, slices in enumerate(experts):
+            matrix, heights = select_expert(matrices, expert), [len(s.ranges[0]) for s in slices]
+            assert isinstance(matrix, Quantized)
+            for piece, height, end in zip(slices, heights, accumulate(heights), strict=True):
+                own = select_rows(matrix, range(end - height, end))
+                self._targets.append(QuantizedTarget(piece, own, stored, slices[0]))
+        return matrices
 
     def check(self, checkpoint: Checkpoint) -> None:
         """Raise ModelError unless `load` would find all that it needs. Changes nothing."""
-        for piece, target in self._targets:
-            dtypes = FLOAT_TYPES if target.is_floating_point() else (target.dtype,)
-            checkpoint.check(piece.name, piece.shape, dtypes)
+        for target in self._targets:
+            target.check(checkpoint)
 
     def load(self, checkpoint: Checkpoint, shows_progress: bool) -> None:
         """Read this rank's slices. Nothing is overwritten unless all of them are there."""
         self.check(checkpoint)
-
-        def copy(job: tuple[str, list[range], Tensor]) -> int:
-            name, index, target = job
-            source = checkpoint.read(name, index)
-            if target.is_cuda:  # pinning reads the file in this thread, outside the driver's lock
-                with torch.cuda.device(self.device):
-                    source = source.contiguous().pin_memory()
-            return target.copy_(source).nbytes
-
+        copies = (copy for target in self._targets for copy in target.list_copies(checkpoint))
         progress = tqdm(
             desc="Loading weights",
             total=self.num_bytes,
@@ -74,22 +83,34 @@ class Weights:
             disable=not shows_progress,
         )
         with progress, ThreadPoolExecutor(NUM_THREADS) as threads:
-            for num_bytes in threads.map(copy, self._list_copies()):
+            for num_bytes in threads.map(lambda copy: copy(), copies):
                 progress.update(num_bytes)
+        if self.device.type == "cuda":  # steps may run on another stream
+            torch.cuda.synchronize(self.device)
 
     def randomize(self, seed: int) -> None:
         generator = torch.Generator(self.device).manual_seed(seed)
-        for piece, target in self._targets:
-            if piece.name.endswith("norm.weight"):
-                target.fill_(1)
-            elif not target.is_floating_point():
-                target.zero_()
-            else:
-                target.normal_(std=RANDOM_STD, generator=generator)
+        for target in self._targets:
+            target.randomize(generator)
 
-    def _list_copies(self) -> Iterator[tuple[str, list[range], Tensor]]:
-        for piece, target in self._targets:
-            rows, *rest = piece.ranges
-            step = max(1, COPY_BYTES // target[0].nbytes)
-            for start in range(0, len(rows), step):
-                yield piece.name, [rows[start : start + step], *rest], target[start : start + step]
+    def _find_format(self, piece: Slice) -> Format | None:
+        if self.quantization and len(piece.shape) == 2:
+            return self.quantization.format_of(name_module(piece))
+        return None
+
+    def _allocate(self, stored: Format, slices: list[Slice], num_experts: int) -> Quantized:
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty((num_experts, *shape), dtype=dtype, device=self.device)
+
+        shares, columns = [piece.ranges[0] for piece in slices], slices[0].ranges[1]
+        height, width = sum(map(len, shares)), len(columns)
+        block = fit_block(stored, shares, columns)
+        num_groups = count_runs(slices[0].shape[1] if stored.is_reordered else width, block[1])
+        return Quantized(
+            empty(torch.uint8, height, width // 2)
+            if stored.is_4_bit
+            else empty(FP8, height, width),
+            empty(torch.float32, num_groups, count_runs(height, block[0])),
+            empty(torch.int32, width) if stored.is_reordered else None,
+            block,
+        )

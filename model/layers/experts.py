@@ -50,7 +50,7 @@ class Experts:
         shared: SharedExpert | None = None,
     ) -> None:
         experts, team = shard.experts(num_experts, ep_size)
-        share = team.split(width)[team.rank]
+        share = team.split(width, weights.alignment)[team.rank]
         self._gate_up = weights.declare_experts(
             [
                 [
@@ -67,7 +67,7 @@ class Experts:
             ]
         )
         self._shared = _SharedMlp(weights, shared, names, hidden_size, shard) if shared else None
-        self._first, self._shard = experts.start, shard
+        self._first, self._count, self._shard = experts.start, num_experts, shard
 
     def __call__(self, hidden: Tensor, choices: Tensor, gains: Tensor) -> Tensor:
         """[num_tokens, hidden_size] to [1, num_tokens, hidden_size], summed over the ranks.
@@ -76,7 +76,9 @@ class Experts:
         names no expert, such as -1, adds nothing and reads no weights.
         """
         parts = self._shared(hidden) if self._shared else None
-        own = mix_experts(hidden, choices, gains, self._gate_up, self._down, self._first, parts)
+        own = mix_experts(
+            hidden, choices, gains, self._gate_up, self._down, self._first, self._count, parts
+        )
         return self._shard.all_reduce(own)
 
 
@@ -87,11 +89,11 @@ class _SharedMlp:
         self, weights: Weights, expert: SharedExpert, names: ExpertNames, size: int, shard: Shard
     ) -> None:
         name, width = expert
-        share = shard.split(width)[shard.rank]
+        share = shard.split(width, weights.alignment)[shard.rank]
         both = [Projection(f"{name}.{half}", width, share) for half in names[:2]]
         self._gate_up = OutputSplitLinear(weights, both, size, has_bias=False)
         down = Slice(f"{name}.{names.down}.weight", (size, width), columns=share)
-        self._down = weights.declare(down)
+        self._down = weights.declare_matrix(down)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return linear(self._gate_up.gated(hidden), self._down, None)

@@ -21,7 +21,7 @@ class OutputSplitLinear:
     def __init__(
         self, weights: Weights, projections: list[Projection], num_inputs: int, has_bias: bool
     ) -> None:
-        self.weight = weights.declare(
+        self.weight = weights.declare_matrix(
             *(Slice(f"{name}.weight", (size, num_inputs), own) for name, size, own in projections)
         )
         biases = [Slice(f"{name}.bias", (size,), own) for name, size, own in projections]
@@ -48,7 +48,7 @@ class InputSplitLinear:
         has_bias: bool,
         shard: Shard,
     ) -> None:
-        self.weight = weights.declare(Slice(f"{name}.weight", shape, columns=share))
+        self.weight = weights.declare_matrix(Slice(f"{name}.weight", shape, columns=share))
         adds_bias = has_bias and shard.rank == 0
         self.bias = weights.declare(Slice(f"{name}.bias", shape[:1])) if adds_bias else None
         self._shard = shard

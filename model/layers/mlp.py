@@ -11,7 +11,7 @@ class GatedMlp:
 
     def __init__(self, weights: Weights, name: str, config: ModelConfig, shard: Shard) -> None:
         size, has_bias = config.mlp_size, config.variant.has_mlp_bias
-        share = shard.split(size)[shard.rank]
+        share = shard.split(size, weights.alignment)[shard.rank]
         both = [Projection(f"{name}.{half}_proj", size, share) for half in ("gate", "up")]
         self._gate_up = OutputSplitLinear(weights, both, config.hidden_size, has_bias)
         shape = config.hidden_size, size

@@ -1,4 +1,7 @@
-"""Products of few tokens, which are bound by reading the weights. cuBLAS does the others."""
+"""Products of few tokens, which are bound by reading the weights. cuBLAS does the others.
+
+Quantized weights go to `product` instead, whatever the number of tokens.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -6,13 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ops.kernels.activation import silu
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
+from ops.kernels.product import quantized_linear
 from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile, splits_in_halves
+from ops.quantized import Matrix, Quantized
 
 GATE_BLOCK = 2048
 
 
-def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool = True) -> Tensor:
+def linear(hidden: Tensor, weight: Matrix, bias: Tensor | None, may_split: bool = True) -> Tensor:
+    if isinstance(weight, Quantized):
+        return quantized_linear(hidden, weight, bias, False, may_split)
     tile = _choose_tile(hidden, len(weight), False, may_split)
     if tile is None and may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
         halves = hidden.unflatten(1, (2, -1)).transpose(0, 1)
@@ -25,7 +33,9 @@ def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None, may_split: bool 
     return parts
 
 
-def gated_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def gated_linear(hidden: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Quantized):
+        return quantized_linear(hidden, weight, bias, True, False)[0]
     width = len(weight) // 2
     outputs = hidden.new_empty((len(hidden), width))
     if tile := _choose_tile(hidden, width, True, False):
@@ -115,7 +125,7 @@ def _product(
         if IS_GATED:
             up += tl.load(bias + width + columns, is_column, 0.0)[:, None]
     if IS_GATED:
-        total = _silu(total) * up
+        total = silu(total) * up
     target = outputs + (part * num_tokens + tokens[None, :]) * width + columns[:, None]
     tl.store(target, total, is_column[:, None] & (tokens < num_tokens)[None, :])
 
@@ -128,9 +138,4 @@ def _gate(both, outputs, width, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr):
     await_previous(OVERLAPS)
     gate = tl.load(both + token * 2 * width + columns, columns < width).to(tl.float32)
     up = tl.load(both + (token * 2 + 1) * width + columns, columns < width).to(tl.float32)
-    tl.store(outputs + token * width + columns, _silu(gate) * up, columns < width)
-
-
-@triton.jit
-def _silu(x):
-    return x / (1 + tl.exp(-x))
+    tl.store(outputs + token * width + columns, silu(gate) * up, columns < width)

@@ -10,11 +10,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 
 
+@pytest.mark.parametrize("every_product", ["0", pytest.param("1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("arch", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
-def test_every_kernel_compiles_and_fits_shared_memory(arch, shared_kib):
+def test_every_kernel_compiles_and_fits_shared_memory(arch, shared_kib, every_product):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.ops.compile_kernels", str(arch)]
-    env = os.environ | {"TRITON_INTERPRET": "0"}
+    env = os.environ | {"TRITON_INTERPRET": "0", "COMPILE_EVERY_PRODUCT": every_product}
     kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
 
     source = "".join(path.read_text() for path in (ROOT / "ops/kernels").glob("*.py"))

@@ -1,0 +1,40 @@
+"""Quantized products and experts, for `compile_kernels`: each layout, and the largest tiles."""
+
+import os
+
+import torch
+
+from ops.experts import mix_experts
+from ops.linear import gated_linear, linear
+from tests.ops.matrices import LAYOUTS, random_matrix
+
+USUAL = [
+    (linear, "fp8-block", 1, torch.bfloat16),
+    (gated_linear, "4-bit", 512, torch.bfloat16),
+    (gated_linear, "4-bit-reordered", 64, torch.half),
+    (mix_experts, "plain", 512, torch.bfloat16),
+]
+
+
+def call(operation, layout, num_tokens, dtype):
+    def matrix(*shape):
+        return random_matrix(layout, shape, dtype, "cpu")
+
+    hidden = torch.empty(num_tokens, 512, dtype=dtype)
+    if operation is mix_experts:
+        gains, weights = torch.empty(num_tokens, 8), (matrix(2, 512, 512), matrix(2, 512, 256))
+        mix_experts(hidden, gains.int(), gains, *weights, 0, 16, hidden[None])
+    else:
+        operation(hidden, matrix(256, 512), hidden[0])
+
+
+def call_for_compiling():
+    if os.environ.get("COMPILE_EVERY_PRODUCT") != "1":
+        for case in USUAL:
+            call(*case)
+        return
+    for layout in ("plain", *LAYOUTS):
+        for num_tokens in (1, 64, 128, 512):
+            for dtype in (torch.bfloat16, torch.float32):
+                call(gated_linear, layout, num_tokens, dtype)
+            call(mix_experts, layout, num_tokens, torch.half)
