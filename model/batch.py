@@ -12,6 +12,6 @@ from ops.tables import Places
 class Batch(NamedTuple):
     places: Places
     attend: Attend
-    cache: Tensor  # [num_layers, 2, num_slots, num_kv_heads, head_dim]
+    cache: Tensor  # from `Geometry.new_cache`
     # By layer, [num_tokens, hidden_size] buffers to fill with the residual stream that enters it.
     taps: Mapping[int, Tensor] = {}

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from model.batch import Batch
 from model.config import ModelConfig
-from model.families.llama import Llama
+from model.errors import ModelError
+from model.families import FAMILIES
 from model.layers.vocabulary import Vocabulary
 from model.sharding import Shard
 from model.weights import Weights
@@ -17,28 +18,49 @@ from ops.attention.interface import Geometry
 class Model(Protocol):
     config: ModelConfig
     vocabulary: Vocabulary
+    fits_graphs: bool  # whether CUDA graphs can capture its layers and its output head
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden states, [num_tokens, hidden_size]."""
 
 
 def start_weights(config: ModelConfig, device: torch.device) -> Weights:
+    is_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+    if config.has_fp8_cache and is_ampere:
+        raise ModelError(
+            "--kv-cache-dtype fp8_e4m3 needs a GPU that converts FP8: Ada, Hopper or later; "
+            "leave the flag out on this one"
+        )
     return Weights(config.dtype, device, config.quantization)
 
 
 def build_model(weights: Weights, config: ModelConfig, shard: Shard) -> Model:
-    return Llama(weights, config, shard)
+    model: Model = FAMILIES[config.architecture].decoder(weights, config, shard)
+    return model
 
 
 def find_geometry(config: ModelConfig, shard: Shard, page_size: int, max_width: int) -> Geometry:
     heads, kv_heads = shard.heads(config.num_heads, config.num_kv_heads)
-    return Geometry(
+    geometry = Geometry(
         len(heads), len(kv_heads), config.head_dim, config.dtype, frozenset(config.windows),
-        page_size, max_width,
+        page_size, max_width, has_fp8_cache=config.has_fp8_cache,
     )  # fmt: skip
+    if latent := config.variant.latent:
+        key_dim = latent.latent_dim + latent.rotary_dim
+        return geometry._replace(head_dim=key_dim, latent_dim=latent.latent_dim, scale=latent.scale)
+    return geometry
 
 
 def count_activations(config: ModelConfig, geometry: Geometry, shard: Shard) -> int:
     """An upper bound on the values that one token has alive at once in a layer."""
-    query_size = geometry.num_heads * geometry.head_dim
-    return 3 * config.mlp_size // shard.size + 4 * config.hidden_size + 5 * query_size
+    attention = 5 * geometry.num_heads * geometry.head_dim
+    if latent := config.variant.latent:  # a long chunk has absorbed heads and expanded ones
+        expanded = 2 * (latent.content_dim + latent.value_dim) + latent.rotary_dim
+        attention = max(attention, 5 * geometry.num_heads * expanded)
+        attention += 2 * (latent.query_rank + geometry.head_dim)
+    mlp = 3 * config.mlp_size // shard.size
+    if mixture := config.variant.mixture:
+        width = mixture.width // max(shard.size // config.ep_size, 1)
+        routed = mixture.routing.top_k * (2 * width + config.hidden_size) + 2 * mixture.num_experts
+        mlp = max(mlp, routed + 3 * mixture.shared_width // shard.size + config.hidden_size)
+    return mlp + attention + 4 * config.hidden_size

@@ -1,6 +1,7 @@
 """A checkpoint's config.json, checked and reduced to what the layers need."""
 
 import json
+from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,8 @@ import torch
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.families import FAMILIES, Variant
 from model.quantization import Quantization, find_quantization
+from model.variant import Mixture, Variant
 
 TORCH_DTYPES = {"half": torch.float16, "float": torch.float32} | {
     name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
@@ -23,12 +24,13 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    architecture: str
     vocab_size: int
     hidden_size: int
     mlp_size: int
     num_heads: int
     num_kv_heads: int
-    head_dim: int
+    head_dim: int  # in latent attention, of the part that rotates
     norm_eps: float
     windows: tuple[int, ...]  # for each layer, the positions that a token sees; 0 for all
     variant: Variant
@@ -37,6 +39,8 @@ class ModelConfig:
     max_length: int
     dtype: torch.dtype
     quantization: Quantization | None
+    has_fp8_cache: bool
+    ep_size: int
     source: Any  # Transformers' config, whose RoPE parameters its own functions interpret
 
     @property
@@ -55,26 +59,23 @@ def load_model_config(
     kv_cache_dtype: str = "auto",
     ep_size: int = 1,
 ) -> ModelConfig:
-    from transformers import AutoConfig
+    from model.families import FAMILIES  # whose layers import this module
 
-    if kv_cache_dtype != "auto" or ep_size > 1:
-        raise ModelError("--kv-cache-dtype and --ep-size are not supported")
     fields = _read_fields(folder / "config.json", overrides or {})
-    family = FAMILIES[_find_architecture(fields)]
-    try:
-        stored = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        source = type(stored).from_dict(deepcopy(fields))
-    except Exception as error:  # Transformers' validators raise many kinds
-        raise ModelError(f"the model's config.json is not valid: {error}") from error
+    architecture = _find_architecture(fields, FAMILIES)
+    family = FAMILIES[architecture]
+    source = _parse(fields, family.model_type)
     _refuse_unsupported(source)
-    variant = family(source)
+    variant = family.describe(source)
+    _check_experts(variant.mixture, architecture, ep_size)
     saved_dtype = torch.bfloat16 if source.dtype == torch.bfloat16 else torch.float16
     return ModelConfig(
+        architecture=architecture,
         vocab_size=source.vocab_size,
         hidden_size=source.hidden_size,
         mlp_size=source.intermediate_size,
         num_heads=source.num_attention_heads,
-        num_kv_heads=source.num_key_value_heads,
+        num_kv_heads=1 if variant.latent else source.num_key_value_heads,
         head_dim=getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads,
         norm_eps=source.rms_norm_eps,
         windows=_find_windows(source, variant),
@@ -84,6 +85,8 @@ def load_model_config(
         max_length=_choose_max_length(source, context_length),
         dtype=saved_dtype if dtype == "auto" else TORCH_DTYPES[dtype],
         quantization=find_quantization(fields, quantization),
+        has_fp8_cache=kv_cache_dtype == "fp8_e4m3",
+        ep_size=ep_size,
         source=source,
     )
 
@@ -125,15 +128,41 @@ def _read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _find_architecture(fields: dict[str, Any]) -> str:
+def _find_architecture(fields: dict[str, Any], known: Collection[str]) -> str:
     names = fields.get("architectures") or []
     for name in names:
-        if name in FAMILIES:
+        if name in known:
             return str(name)
     raise ModelError(
         f"the architecture {', '.join(map(str, names)) or '(none named in config.json)'} is not "
-        f"supported; the supported ones are {', '.join(FAMILIES)}"
+        f"supported; the supported ones are {', '.join(known)}"
     )
+
+
+def _parse(fields: dict[str, Any], model_type: str) -> Any:
+    """With Transformers' own class, so that code which came with the checkpoint is not needed."""
+    from transformers import CONFIG_MAPPING
+
+    named = fields.get("model_type")
+    try:
+        kind = CONFIG_MAPPING[named if named in CONFIG_MAPPING else model_type]
+        return kind.from_dict(deepcopy(fields))
+    except Exception as error:  # Transformers' validators raise many kinds
+        raise ModelError(f"the model's config.json is not valid: {error}") from error
+
+
+def _check_experts(mixture: Mixture | None, architecture: str, ep_size: int) -> None:
+    if ep_size > 1 and not (mixture and mixture.layers):
+        raise ModelError(f"--ep-size cannot be used: this {architecture} has no experts to place")
+    if mixture and mixture.layers:
+        routing = mixture.routing
+        group_size, rest = divmod(mixture.num_experts, routing.num_groups)
+        num_open = group_size * min(routing.top_groups, routing.num_groups)
+        if rest or not 0 < routing.top_k <= num_open or (routing.num_groups > 1 and group_size < 2):
+            raise ModelError(
+                f"config.json asks for {routing.top_k} of {mixture.num_experts} experts from "
+                f"{routing.top_groups} of {routing.num_groups} equal groups, which cannot be done"
+            )
 
 
 def _refuse_unsupported(source: Any) -> None:

@@ -35,3 +35,19 @@ def random_widths(monkeypatch):
     from tests.drafter import draft_at_random
 
     monkeypatch.setattr(DraftPolicy, "choose", draft_at_random)
+
+
+@pytest.fixture
+def fp8(kernel_device, monkeypatch):
+    """The interpreter loses the carry when it rounds to FP8, so torch rounds for it."""
+    if HAS_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("Ampere cannot convert FP8")
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, rounding, own=interpreter._convert_float):
+        if not target.is_fp8():
+            return own(values, source, target, rounding)
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    return torch.float8_e4m3fn

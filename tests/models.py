@@ -30,6 +30,25 @@ def scaled(**rope):
     return {"rope_parameters": {"rope_theta": 500.0, "factor": 4.0, **rope}}
 
 
+DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+}
+DEEPSEEK_YARN = scaled(
+    rope_type="yarn", original_max_position_embeddings=128, mscale=0.7, mscale_all_dim=1.0
+)
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": True}),
     "llama-biases": ("Llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
@@ -52,6 +71,19 @@ FAMILIES = {
         {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
     ),
     "qwen3": ("Qwen3", {"head_dim": 32}),
+    "qwen3-moe": ("Qwen3Moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-sparse": (
+        "Qwen3Moe",
+        QWEN_EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "sliding_window": 24}),
+    "deepseek": ("DeepseekV3", DEEPSEEK | DEEPSEEK_YARN),
+    "deepseek-plain-queries": (
+        "DeepseekV3",
+        DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"n_shared_experts": 2, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-2},
+    ),
 }
 
 
@@ -66,11 +98,14 @@ def save_model(folder, family, device="cpu", dtype=torch.float32, **fields):
     with torch.device(device):
         model = getattr(transformers, f"{name}ForCausalLM")(config).eval().requires_grad_(False)
     for weight_name, weight in model.named_parameters():
-        if weight.dim() == 2:
-            weight.normal_(std=1.5 * weight.shape[1] ** -0.5)
+        if weight.dim() >= 2:
+            weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)
         else:
             weight.normal_(mean=float(weight_name.endswith("norm.weight")), std=0.2)
         weight.data = weight.to(dtype)
+    for buffer_name, buffer in model.named_buffers():
+        if buffer_name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.2)
     model.save_pretrained(folder, max_shard_size=model.get_memory_footprint() // 3)
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)

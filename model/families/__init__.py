@@ -1,24 +1,25 @@
-"""The supported architectures, by how each differs from Llama."""
+"""The architectures that run on our own layers."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-
-class Variant(NamedTuple):
-    has_qkv_bias: bool = False
-    has_output_bias: bool = False
-    has_mlp_bias: bool = False
-    has_head_norms: bool = False
-    may_slide: bool = False  # whether the config's `sliding_window` applies
+from model.families import deepseek_v3, llama, mixtral, qwen
+from model.variant import Variant
 
 
-FAMILIES: dict[str, Callable[[Any], Variant]] = {
-    "LlamaForCausalLM": lambda config: Variant(
-        config.attention_bias, config.attention_bias, config.mlp_bias
-    ),
-    "MistralForCausalLM": lambda config: Variant(may_slide=True),
-    "Qwen2ForCausalLM": lambda config: Variant(has_qkv_bias=True, may_slide=True),
-    "Qwen3ForCausalLM": lambda config: Variant(
-        config.attention_bias, config.attention_bias, has_head_norms=True, may_slide=True
-    ),
+class Family(NamedTuple):
+    model_type: str  # the one whose config class in Transformers reads config.json
+    describe: Callable[[Any], Variant]  # from that config
+    decoder: Callable[..., Any] = llama.Llama  # (weights, config, shard) to a `Model`
+
+
+FAMILIES = {
+    "LlamaForCausalLM": Family("llama", llama.describe),
+    "MistralForCausalLM": Family("mistral", lambda _: Variant(may_slide=True)),
+    "MixtralForCausalLM": Family("mixtral", mixtral.describe),
+    "Qwen2ForCausalLM": Family("qwen2", qwen.describe_qwen2),
+    "Qwen3ForCausalLM": Family("qwen3", qwen.describe_qwen3),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen.describe_qwen3_moe),
+    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek_v3.describe),
+    "DeepseekV3ForCausalLMNextN": Family("deepseek_v3", deepseek_v3.describe),
 }

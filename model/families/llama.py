@@ -1,28 +1,56 @@
-"""Llama's decoder, which is also Mistral's and Qwen's."""
+"""Llama's decoder, which with a `Variant` is also Mistral's, Qwen's and DeepSeek's."""
+
+from typing import Any
 
 from torch import Tensor
 
 from model.batch import Batch
 from model.config import ModelConfig
 from model.layers.attention import SelfAttention
+from model.layers.latent_attention import LatentAttention
+from model.layers.mixture import RoutedMlp
 from model.layers.mlp import GatedMlp
 from model.layers.norm import AddNorm
 from model.layers.rope import rotation_table
 from model.layers.vocabulary import Vocabulary
 from model.sharding import Shard
+from model.variant import Variant
 from model.weights import Weights
 
 
+def describe(source: Any) -> Variant:
+    return Variant(source.attention_bias, source.attention_bias, source.mlp_bias)
+
+
 class Layer:
-    def __init__(self, weights: Weights, config: ModelConfig, shard: Shard, index: int) -> None:
-        name = f"model.layers.{index}"
+    """`index` is its place in the cache, and by default also gives its name and its kind."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: ModelConfig,
+        shard: Shard,
+        index: int,
+        name: str | None = None,
+        has_experts: bool | None = None,
+    ) -> None:
+        name, mixture = name or f"model.layers.{index}", config.variant.mixture
+        if has_experts is None:
+            has_experts = mixture is not None and index in mixture.layers
+        attention = LatentAttention if config.variant.latent else SelfAttention
         self.attention_norm = AddNorm(weights, f"{name}.input_layernorm", config)
-        self.attention = SelfAttention(weights, f"{name}.self_attn", config, shard, index)
+        self.attention = attention(weights, f"{name}.self_attn", config, shard, index)
         self.mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", config)
-        self.mlp = GatedMlp(weights, f"{name}.mlp", config, shard)
+        self.mlp = (
+            RoutedMlp(weights, name, config, shard)
+            if has_experts
+            else GatedMlp(weights, f"{name}.mlp", config, shard)
+        )
 
 
 class Llama:
+    fits_graphs = True
+
     def __init__(self, weights: Weights, config: ModelConfig, shard: Shard) -> None:
         self.config = config
         self.vocabulary = Vocabulary(weights, config, shard)

@@ -50,4 +50,5 @@ class SelfAttention:
 
     def store(self, hidden: Tensor, cos_sin: Tensor, places: Places, cache: Tensor) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
-        return rotate_and_store(self._qkv(hidden), self._norms, cos_sin, places, cache[self._layer])
+        parts, own = self._qkv(hidden), cache[self._layer]
+        return rotate_and_store(parts, self._norms, cos_sin, places, own, hidden.dtype)

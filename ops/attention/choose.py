@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ops import dispatch
 from ops.attention.interface import Attention, ChunkAttention, Geometry
+from ops.attention.latent import ExpandedChunks
 from ops.attention.plain import PlainAttention
 
 
@@ -17,6 +18,9 @@ def choose_attention(geometry: Geometry, page_table: Tensor) -> Attention:
 
 
 def load_chunk_attention(geometry: Geometry, device: torch.device) -> ChunkAttention | None:
+    if geometry.latent_dim:  # on a GPU, torch's flash attention takes only 16 bits
+        is_possible = device.type != "cuda" or geometry.dtype.itemsize == 2
+        return ExpandedChunks(geometry) if is_possible else None
     if device.type != "cuda":
         return None
     from ops.attention.flash import load_flashinfer

@@ -73,8 +73,10 @@ def load_flashinfer(geometry: Geometry, device: torch.device) -> FlashInferChunk
     """None where our Triton kernel serves long chunks too.
 
     Each kind of head takes FlashInfer minutes to compile, so it gets only the kind that large
-    models have: 128 values of 16 bits, without a window.
+    models have: 128 values of 16 bits, also in the cache, without a window.
     """
+    if geometry.has_fp8_cache:
+        return None
     if (geometry.dtype.itemsize, geometry.head_dim, geometry.windows) != (2, 128, {0}):
         return None
     try:

@@ -12,9 +12,10 @@ from torch import Tensor
 from ops.tables import Places
 
 Ints = NDArray[np.int32]
+FP8 = torch.float8_e4m3fn
 
-# (queries, cache, window) to outputs, both [num_tokens, num_heads, head_dim]. The cache is one
-# layer's, [2, num_slots, num_kv_heads, head_dim]. A token sees `window` positions, or all for 0.
+# (queries, cache, window) to outputs: [num_tokens, num_heads, head_dim] to the same with value_dim.
+# The cache is one layer's part of `Geometry.new_cache`. A token sees `window` positions; all for 0.
 Attend = Callable[[Tensor, Tensor, int], Tensor]
 
 
@@ -29,6 +30,13 @@ class Geometry(NamedTuple):
     page_size: int
     max_width: int  # of a stream's row
     first_key: int = 0  # no token sees the keys before it
+    latent_dim: int = 0  # in latent attention, a key's first values, which are also its value
+    scale: float | None = None  # of the scores, unless it is head_dim ** -0.5
+    has_fp8_cache: bool = False
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def group_size(self) -> int:
@@ -40,8 +48,9 @@ class Geometry(NamedTuple):
         return self.new_cache(1, 1, torch.device("meta")).nbytes
 
     def new_cache(self, num_layers: int, num_slots: int, device: torch.device) -> Tensor:
-        shape = num_layers, 2, num_slots, self.num_kv_heads, self.head_dim
-        return torch.empty(shape, dtype=self.dtype, device=device)
+        """In each layer the keys and then the values, or in latent attention the keys alone."""
+        shape = num_layers, 1 if self.latent_dim else 2, num_slots, self.num_kv_heads, self.head_dim
+        return torch.empty(shape, dtype=FP8 if self.has_fp8_cache else self.dtype, device=device)
 
 
 class Spans(NamedTuple):

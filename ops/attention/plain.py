@@ -1,6 +1,7 @@
 """Attention in plain torch. Rows of one width and of like length make one padded batch."""
 
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,17 +29,17 @@ class PlainAttention:
         return [Load.HEAVY]
 
     def work_size(self, num_tokens: int) -> int:
-        return 1 + num_tokens
+        return 1 + 2 * num_tokens
 
     def plan(self, spans: Spans, num_tokens: int, load: Load | None = None) -> Plan:
-        return Plan(np.concatenate([[len(spans.width)], spans.width], dtype=np.int32), Load.HEAVY)
+        work = np.concatenate([[len(spans.row)], spans.start, spans.width], dtype=np.int32)
+        return Plan(work, Load.HEAVY)
 
     def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
-        ends, start = places.end.tolist(), 0
+        geometry, ends, num_rows = self._geometry, places.end.tolist(), int(work[0])
         alike = defaultdict(list)
-        for width in work[1 : 1 + work[0]].tolist():
+        for start, width in work[1 : 1 + 2 * num_rows].view(2, num_rows).T.tolist():
             alike[width, max(ends[start + width - 1].bit_length(), 7)].append(start)
-            start += width
         groups = [
             self._gather(batch[:, None] + _arange(width, work), places)
             for (width, bits), starts in alike.items()
@@ -48,9 +49,12 @@ class PlainAttention:
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
             outputs = queries.new_zeros(queries.shape)
             for tokens, slots, masks in groups:
-                keys, values = (_lookup(half, slots).transpose(1, 2) for half in cache)
-                outputs[tokens] = _attend(_lookup(queries, tokens), keys, values, masks[window])
-            return outputs
+                # Latent keys stand in whole for their values: torch is fast only at equal widths.
+                read = [_lookup(half, slots).to(queries.dtype).transpose(1, 2) for half in cache]
+                outputs[tokens] = _attend(
+                    _lookup(queries, tokens), read[0], read[-1], masks[window], geometry.scale
+                )
+            return outputs[..., : geometry.value_dim]
 
         return attend
 
@@ -69,14 +73,15 @@ class PlainAttention:
         return Group(tokens, slots, masks)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
     """Queries are [num_rows, width, num_heads, head_dim]; keys have their heads second."""
+    attend = partial(F.scaled_dot_product_attention, attn_mask=mask, scale=scale)
     if queries.shape[1] == 1:  # a head's group stands in for the tokens, and its keys are read once
         grouped = queries[:, 0].unflatten(1, (keys.shape[1], -1))
-        return F.scaled_dot_product_attention(grouped, keys, values, mask).flatten(1, 2)[:, None]
-    queries = queries.transpose(1, 2)
-    outputs = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
-    return outputs.transpose(1, 2)
+        return attend(grouped, keys, values).flatten(1, 2)[:, None]
+    return attend(queries.transpose(1, 2), keys, values, enable_gqa=True).transpose(1, 2)
 
 
 def _lookup(table: Tensor, indices: Tensor) -> Tensor:

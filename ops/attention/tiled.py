@@ -17,7 +17,7 @@ from ops.attention.work import (
     plan_work,
 )
 from ops.kernels.attention import Work, attend_items, merge_parts
-from ops.kernels.tiles import AttentionTile, narrow_tile, wide_tile
+from ops.kernels.tiles import AttentionTile, divide_heads, narrow_tile, wide_tile
 from ops.tables import MAX_TREE_WIDTH, Places
 
 MIN_SAVED_BYTES = 16 * 2**20  # of a layer's reads, for shared prefixes to pay for their launch
@@ -29,8 +29,7 @@ SIZES = {Load.NARROW: range(257), Load.LIGHT: range(1025), Load.HEAVY: range(9, 
 class TiledAttention:
     def __init__(self, geometry: Geometry, page_table: Tensor) -> None:
         self._geometry, self._page_table = geometry, page_table
-        key_bytes = 2 * geometry.num_kv_heads * geometry.head_dim * geometry.dtype.itemsize
-        self._min_saving = MIN_SAVED_BYTES // key_bytes
+        self._min_saving = MIN_SAVED_BYTES // geometry.slot_bytes
         self._last: tuple[object, Plan] | None = None
 
     def loads(self, num_tokens: int) -> list[Load]:
@@ -56,7 +55,7 @@ class TiledAttention:
             counts=work,
             first_parts=work[HEADER_SIZE:],
             items=work[items_offset(num_tokens) :],
-            partials=work.new_empty((*shape, geometry.head_dim), dtype=geometry.dtype),
+            partials=work.new_empty((*shape, geometry.value_dim), dtype=geometry.dtype),
             log_sums=work.new_empty(shape, dtype=torch.float32),
         )
         tiles = [narrow_tile(geometry, num_tokens)]
@@ -64,7 +63,7 @@ class TiledAttention:
             tiles.insert(0, wide_tile(geometry, num_tokens, fills_gpu=load is Load.HEAVY))
 
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
-            outputs = torch.empty_like(queries)
+            outputs = queries.new_empty((*queries.shape[:2], geometry.value_dim))
             for index, tile in enumerate(tiles):
                 attend_items(
                     queries, cache, outputs, bound, places, self._page_table,
@@ -94,5 +93,5 @@ class TiledAttention:
         return Plan(plan_work(runs, num_tokens, narrow, wide), load)
 
     def _tiling(self, tile: AttentionTile) -> Tiling:
-        num_lanes = max(1, tile.num_programs // self._geometry.num_kv_heads)
-        return Tiling(tile.num_queries // self._geometry.group_size, num_lanes)
+        group, (_, num_lanes) = divide_heads(self._geometry, tile)
+        return Tiling(tile.num_queries // group, num_lanes)

@@ -74,8 +74,8 @@ def find_runs(spans: Spans, first_keys: Ints, max_narrow_width: int, min_saving:
 def plan_work(runs: Runs, num_tokens: int, narrow: Tiling, wide: Tiling) -> Ints:
     wide_layers = [_cut(prefix, wide.num_tokens) for prefix in runs.prefixes]
     if len(runs.chunks.row):
-        wide_layers.append(_cut(runs.chunks, wide.num_tokens, is_causal=True))
-    narrow_layers = [runs.streams] if len(runs.streams.row) else []
+        wide_layers += _keep_seeing(_cut(runs.chunks, wide.num_tokens, is_causal=True))
+    narrow_layers = _keep_seeing(runs.streams)
     num_parts = np.zeros(num_tokens, np.int32)
     wide_items = _split_keys(wide_layers, wide, num_parts)
     narrow_items = _split_keys(narrow_layers, narrow, num_parts)
@@ -157,6 +157,14 @@ def _choose_item_keys(tiles: Tiles, tiling: Tiling) -> int:
 
 def align_keys(num_keys: Ints) -> Ints:
     return (num_keys + KEY_ALIGNMENT - 1) & -KEY_ALIGNMENT
+
+
+def _keep_seeing(tiles: Tiles) -> list[Tiles]:
+    """As a layer, if any is left. Tokens before `Geometry.first_key` have no keys."""
+    has_keys = tiles.end_key > tiles.first_key
+    if not has_keys.any():
+        return []
+    return [tiles if has_keys.all() else _select(tiles, has_keys)]
 
 
 def _select(tiles: Tiles, which: np.ndarray) -> Tiles:

@@ -1,22 +1,30 @@
 """Rotary position embedding with the write to the KV cache."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ops.kernels.chip import admit_next, await_previous, launch
 from ops.kernels.norm import sum_parts
-from ops.rope import HeadNorms
+from ops.rope import FP8_MAX, HeadNorms
 from ops.tables import Places
+
+LARGEST_FP8 = tl.constexpr(FP8_MAX)
 
 
 def rotate_and_store(
-    parts: Tensor, norms: HeadNorms | None, cos_sin: Tensor, places: Places, cache: Tensor
+    parts: Tensor,
+    norms: HeadNorms | None,
+    cos_sin: Tensor,
+    places: Places,
+    cache: Tensor,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     num_parts, num_tokens, width = parts.shape
     num_kv_heads, head_dim = cache.shape[2:]
     num_heads = width // head_dim - 2 * num_kv_heads
-    queries = cache.new_empty((num_tokens, num_heads, head_dim))
+    queries = cache.new_empty((num_tokens, num_heads, head_dim), dtype=dtype)
     heads, num_warps = (1, 1) if num_tokens <= 32 else (4, 1) if num_tokens <= 256 else (8, 2)
     launch(
         _rotate_and_store, (num_tokens, triton.cdiv(width // head_dim, heads)),
@@ -62,12 +70,12 @@ def _rotate_and_store(
     low, high = low * cos - high * sin, high * cos + low * sin
 
     query = queries + (token * NUM_HEADS + heads) * 2 * HALF + dims
-    _store_halves(query, low, high, inside & is_query, HALF)
+    store_halves(query, low, high, inside & is_query, HALF)
     entry = (slot * NUM_KV_HEADS + heads - NUM_HEADS) * 2 * HALF + dims
     is_cached = inside & (slot >= 0) & ~is_query
-    _store_halves(keys + entry, low, high, is_cached & ~is_value, HALF)
+    store_halves(keys + entry, low, high, is_cached & ~is_value, HALF)
     value = values + entry - NUM_KV_HEADS * 2 * HALF
-    _store_halves(value, raw_low, raw_high, is_cached & is_value, HALF)
+    store_halves(value, raw_low, raw_high, is_cached & is_value, HALF)
 
 
 @triton.jit
@@ -76,6 +84,13 @@ def _load_scale(query_norm, key_norm, is_query, mask):
 
 
 @triton.jit
-def _store_halves(target, low, high, mask, HALF: tl.constexpr):
-    tl.store(target, low, mask)
-    tl.store(target + HALF, high, mask)
+def store_halves(target, low, high, mask, HALF: tl.constexpr):
+    store_saturated(target, low, mask)
+    store_saturated(target + HALF, high, mask)
+
+
+@triton.jit
+def store_saturated(target, values, mask):
+    if target.dtype.element_ty.is_fp8():
+        values = tl.clamp(values, -LARGEST_FP8, LARGEST_FP8, tl.PropagateNan.ALL)
+    tl.store(target, values, mask)

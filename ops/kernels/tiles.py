@@ -78,6 +78,8 @@ def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     """Few rows get few programs with long strides, which leaves fewer parts to merge."""
     num_sms = chip.current_chip().num_sms
     num_queries = max(16, next_power_of_2(geometry.group_size))  # larger trees get wide tiles
+    if geometry.latent_dim:
+        return _latent_tile(geometry, False, num_queries)
     if num_queries > 16 or not _is_light(geometry):
         return AttentionTile(False, num_queries, 32, 4, 3, 3 * num_sms)
     if num_tokens <= 4:
@@ -92,6 +94,8 @@ def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
 def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:
     """One that does not fill the GPU leaves room for the narrow launch to run beside it."""
     num_sms, group = chip.current_chip().num_sms, next_power_of_2(geometry.group_size)
+    if geometry.latent_dim:
+        return _latent_tile(geometry, True, 64)
     if not _is_light(geometry):
         return AttentionTile(True, max(32, group), 32, 4, 2, num_sms * (1 + fills_gpu))
     if fills_gpu:
@@ -99,13 +103,37 @@ def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> Attention
     return AttentionTile(True, max(64, group), 64, 4, 3 if num_tokens <= 32 else 5, num_sms)
 
 
-def merge_tile(num_tokens: int, num_heads: int) -> MergeTile:
+def divide_heads(geometry: Geometry, tile: AttentionTile) -> tuple[int, tuple[int, int]]:
+    """The heads that share a program, and the grid: the number of such groups, and of lanes.
+
+    A group is a KV head's, unless that is too large for the tile, as it can be in latent attention.
+    """
+    group = min(geometry.group_size, tile.num_queries)
+    num_groups = cdiv(geometry.num_heads, group)
+    return group, (num_groups, max(1, tile.num_programs // num_groups))
+
+
+def merge_tile(num_tokens: int, num_heads: int, value_dim: int) -> MergeTile:
     """Few tokens have many parts each, and many tokens few."""
+    if value_dim > 256:  # more would not fit in the registers
+        return MergeTile(1, 8, 4) if num_tokens <= 256 else MergeTile(8, 1, 4)
     if num_tokens <= 32:
         return MergeTile(1, 8, 1)
     if num_tokens <= 256:
         return MergeTile(4, 4, 1)
     return MergeTile(min(32, next_power_of_2(num_heads)), 1, 4)
+
+
+def _latent_tile(geometry: Geometry, is_wide: bool, num_queries: int) -> AttentionTile:
+    """The most that registers and shared memory hold with values of 512. These were not timed."""
+    gpu = chip.current_chip()
+    if geometry.dtype.itemsize > 2:
+        return AttentionTile(is_wide, 16, 16, 8, 1, gpu.num_sms)
+    if num_queries >= 64 and gpu.is_hopper:
+        return AttentionTile(is_wide, 64, 32, 8, 5, gpu.num_sms)
+    if num_queries >= 32:
+        return AttentionTile(is_wide, 32, 32, 8, 3, gpu.num_sms)
+    return AttentionTile(is_wide, 16, 32, 4, 5 if gpu.is_hopper else 3, 2 * gpu.num_sms)
 
 
 def _is_light(geometry: Geometry) -> bool:

@@ -1,27 +1,92 @@
 import pytest
 import torch
 
+from model.batch import Batch
+from model.errors import ModelError
+from serve.runner import runner
+from tests.drafter import ScriptedDrafter
 from tests.models import FAMILIES, reference_logprobs, save_model, worst_error
 from tests.offline import Offline, greedy, random_prompts
+
+MIXTURES = ["qwen3-moe", "mixtral", "deepseek", "deepseek-plain-queries"]
+
+
+def generate_with_chunks_and_cache_hits(folder, **options):
+    engine = Offline(folder, chunked_prefill_size=23, page_size=4, **options)
+    (prefix,) = random_prompts([70], seed=1)
+    prompts = random_prompts([1, 150]) + random_prompts([3, 40, 90], prefix=prefix)
+    replies = engine.generate(prompts, greedy(12))
+    assert [reply.num_cached_tokens for reply in replies] == [0, 0, 0, 68, 68]
+    return engine, replies
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_transformers_with_chunks_and_cache_hits(family, tmp_path):
     reference = save_model(tmp_path, family)
-    engine = Offline(tmp_path, chunked_prefill_size=23, page_size=4)
-    (prefix,) = random_prompts([70], seed=1)
-    prompts = random_prompts([1, 150]) + random_prompts([3, 40, 90], prefix=prefix)
 
-    replies = engine.generate(prompts, greedy(12))
+    engine, replies = generate_with_chunks_and_cache_hits(tmp_path)
 
-    assert [reply.num_cached_tokens for reply in replies] == [0, 0, 0, 68, 68]
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
-    (last,) = engine.generate(prompts[-1:], greedy(1))
+    (last,) = engine.generate([replies[-1].prompt], greedy(1))
     expected = reference_logprobs(reference, last.prompt, last.tokens)
     torch.testing.assert_close(engine.runner.logits[:1].log_softmax(1), expected, atol=2e-4, rtol=0)
 
 
-def test_bfloat16_is_close(tmp_path):
-    reference = save_model(tmp_path, "qwen2", dtype=torch.bfloat16)
+@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize(
+    ("num_ranks", "ep_size"), [(2, 1), (2, 2), pytest.param(5, 2, marks=pytest.mark.slow)]
+)
+def test_experts_on_several_ranks(tmp_path, family, num_ranks, ep_size):
+    reference = save_model(tmp_path, family)
+    _, replies = generate_with_chunks_and_cache_hits(tmp_path, num_ranks=num_ranks, ep_size=ep_size)
+    assert max(worst_error(reference, reply) for reply in replies) < 2e-4
+
+
+@pytest.mark.parametrize("family", ["deepseek"])
+def test_trees_of_drafts(device, random_widths, tmp_path, family):
+    reference = save_model(tmp_path, family)
+    prompts = random_prompts([1, 40])
+    plain = Offline(tmp_path).generate(prompts, greedy(16))
+    recipe = ScriptedDrafter.recipe([reply.prompt + reply.tokens for reply in plain], 320)
+
+    engine = Offline(tmp_path, device, recipe, page_size=4, max_running_requests=4)
+    replies = engine.generate(prompts, greedy(16))
+
+    assert max(count for reply in replies for count in reply.yields) > 2
+    assert max(worst_error(reference, reply) for reply in replies) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["deepseek"])
+def test_a_tap_gets_the_stream_that_enters_its_layer(tmp_path, monkeypatch, family):
+    reference, (prompt,) = save_model(tmp_path, family), random_prompts([9])
+    engine, taps = Offline(tmp_path), {layer: torch.empty(9, 96) for layer in (0, 1)}
+    monkeypatch.setattr(runner, "Batch", lambda *fields: Batch(*fields[:3], taps))
+
+    engine.generate([prompt], greedy(1))
+
+    expected = reference(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    for layer, tap in taps.items():
+        torch.testing.assert_close(tap, expected[layer][0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek"])
+def test_bfloat16_is_close(tmp_path, family):
+    fields = {"first_k_dense_replace": 2} if family == "deepseek" else {}  # no choices to flip
+    reference = save_model(tmp_path, family, dtype=torch.bfloat16, **fields)
     replies = Offline(tmp_path, dtype="bfloat16").generate(random_prompts([5, 60]), greedy(8))
     assert max(worst_error(reference, reply) for reply in replies) < 0.25
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("llama", {"ep_size": 2}, "this LlamaForCausalLM has no experts"),
+        ("mixtral", {"ep_size": 2}, "--ep-size 2 is more than the 1 ranks"),
+        ("deepseek", {"json_model_override_args": {"n_group": 5}}, "2 of 5 equal groups"),
+        ("deepseek", {"json_model_override_args": {"scoring_func": "softmax"}}, "scoring_func"),
+    ],
+)
+def test_experts_that_cannot_be_served_are_refused(tmp_path, family, options, message):
+    save_model(tmp_path, family)
+    with pytest.raises(ModelError, match=message):
+        Offline(tmp_path, **options)

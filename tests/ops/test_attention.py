@@ -66,6 +66,49 @@ def test_the_kernel_matches_plain_attention(
     torch.testing.assert_close(actual.float(), expected, atol=0.03 if is_half else 1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("step", "num_heads", "latent_dim", "rotary_dim", "first_key"),
+    [
+        ("trees", 16, 512, 64, 0),
+        ("nested prefixes", 5, 40, 8, 1),
+        ("trees", 43, 32, 16, 1),  # more heads than a tile has room for
+        pytest.param("trees", 128, 512, 64, 0, marks=pytest.mark.slow),
+    ],
+)
+def test_the_kernel_matches_plain_latent_attention(
+    randn, half, monkeypatch, step, num_heads, latent_dim, rotary_dim, first_key
+):
+    from ops.attention import tiled
+
+    monkeypatch.setattr(tiled, "MIN_SAVED_BYTES", 1)
+    scene, key_dim = Scene(STEPS[step], randn().device, 4, 4, padding=1), latent_dim + rotary_dim
+    geometry = Geometry(num_heads, 1, key_dim, half, {0}, 4, 4, first_key, latent_dim, scale=0.1)
+    queries = randn(scene.num_tokens, num_heads, key_dim, dtype=half)
+    cache = scene.cache(1, key_dim, half)[:1]
+    if first_key:
+        cache[:, scene.tables.pages[:, 0] * 4] = torch.nan
+
+    actual = attend(tiled.TiledAttention, scene, geometry, queries, cache)
+
+    expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
+    torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(("num_kv_heads", "latent_dim"), [(2, 0), (1, 32)])
+def test_the_kernel_reads_an_fp8_cache(randn, half, fp8, num_kv_heads, latent_dim):
+    from ops.attention.tiled import TiledAttention
+
+    scene = Scene(STEPS["trees"], randn().device, max_width=4)
+    geometry = Geometry(4, num_kv_heads, 48, half, {0}, 4, 4, 0, latent_dim, has_fp8_cache=True)
+    queries = 2 * randn(scene.num_tokens, 4, 48, dtype=half)
+    cache = scene.cache(num_kv_heads, 48, half)[:num_kv_heads].to(fp8)
+
+    actual = attend(TiledAttention, scene, geometry, queries, cache)
+
+    expected = attend(PlainAttention, scene, geometry, queries.float(), cache.float())
+    torch.testing.assert_close(actual.float(), expected, atol=0.03, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [1, 16, 256])
 def test_flashinfer_takes_long_chunks(randn, half, kernel_device, page_size):

@@ -47,3 +47,13 @@ def test_rotate_and_store(randn, kernel_device, num_parts, head_dim, has_norms):
     cache = scene.cache(2, head_dim, torch.float32)
     cos_sin = randn(16, 2, head_dim // 2)
     assert_twins_agree(rotate_and_store, parts, norms, cos_sin, scene.places, cache)
+
+
+def test_an_fp8_cache_saturates(randn, kernel_device, half, fp8):
+    scene = Scene([Row(2, 6, is_chunk=True)], kernel_device, padding=1)
+    parts, cos_sin = 400 * randn(1, 7, 6 * 16), randn(16, 2, 8)
+    cache = randn(2, scene.num_slots, 2, 16, dtype=fp8)
+    twins = run_twins(rotate_and_store, parts, None, cos_sin, scene.places, cache, half)
+    plain, kernel = ((queries, arguments[4].float()) for queries, arguments in twins)
+    torch.testing.assert_close(kernel, plain)
+    assert (plain[0].dtype, plain[1].abs().max()) == (half, 448)
