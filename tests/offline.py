@@ -3,6 +3,7 @@
 import asyncio
 import random
 import threading
+import traceback
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -85,7 +86,12 @@ class Offline:
         choose = (lambda _: recipe) if recipe else choose_recipe
 
         def build(shard):
-            runner = build_runner(config, model, folder, device, shard, choose)
+            try:
+                runner = build_runner(config, model, folder, device, shard, choose)
+            except Exception:
+                traceback.print_exc()  # the other ranks will only say that one has gone
+                shared[0].abort()
+                raise
             for owner in (runner, runner.drafter):  # whatever reads an unwritten slot is found out
                 getattr(owner, "cache", torch.empty(0)).fill_(torch.nan)
             return runner

@@ -204,9 +204,9 @@ class Runner:
         logits, settings = self.logits[:num_nodes], self.table.settings
         self._model.vocabulary.write_logits(self.hidden[:num_nodes], logits)
         kept = logits[:0] if asking is None else logits[asking]
-        if masks and len(masks.nodes):
-            apply_masks(logits, *(upload(array, self.device) for array in masks))
         if self.shard.rank == 0:
+            if masks and len(masks.nodes):
+                apply_masks(logits, *(upload(array, self.device) for array in masks))
             page_size = self.capacity.page_size
             adjust_logits(logits, nodes, places, rows, settings, page_size, self._counts)
             sample(logits, nodes, places, settings, samples)

@@ -6,6 +6,7 @@ import torch
 from ops import dispatch
 from serve.request import Sampling
 from serve.runner import warmup
+from tests.heads import Head
 from tests.models import save_model, worst_error
 from tests.offline import Offline, random_prompts
 
@@ -22,3 +23,24 @@ def test_the_kernels_serve_a_model(kernel_device, monkeypatch, tmp_path):
     replies = engine.generate(random_prompts([3, 40]), sampling)
 
     assert max(worst_error(reference, reply) for reply in replies) < 0.03
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the kernels themselves")
+@pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("EAGLE", marks=pytest.mark.slow)])
+def test_the_kernels_speculate(kernel_device, monkeypatch, tmp_path, random_widths, algorithm):
+    """Trees of this width take wide tiles."""
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    Head(tmp_path / "head", "eagle", save_model(tmp_path, "qwen2", vocab_size=8, **heads))
+    options = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 5}
+    if algorithm == "EAGLE":
+        options |= {"speculative_draft_model_path": tmp_path / "head", "speculative_eagle_topk": 2}
+    prompts, sampling = random_prompts([30, 7], 8), Sampling(max_tokens=9, seed=1)
+    plain = Offline(tmp_path, chunked_prefill_size=24, **options)
+    expected = plain.generate(prompts, sampling)
+    monkeypatch.setattr(warmup.Trials, "measure_costs", lambda _: plain.runner.costs)
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda _: True)
+
+    replies = Offline(tmp_path, chunked_prefill_size=24, **options).generate(prompts, sampling)
+
+    assert [(r.tokens, r.effort) for r in replies] == [(r.tokens, r.effort) for r in expected]
+    assert sum(reply.effort.num_accepted_drafts for reply in replies) > 0

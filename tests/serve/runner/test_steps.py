@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from serve.request import Sampling
 from tests.drafter import ScriptedDrafter
 from tests.models import reference_logprobs, save_model, worst_error
-from tests.offline import Offline, greedy, random_prompts
+from tests.offline import Offline, Reply, greedy, random_prompts
 
 SEEDED = Sampling(max_tokens=40, temperature=0.9, top_p=0.95, top_k=30, seed=3, top_logprobs=2)
 PENALIZED = replace(SEEDED, repetition_penalty=1.4, frequency_penalty=0.3, presence_penalty=0.2)
@@ -107,3 +107,23 @@ def test_a_request_that_meets_nan_fails_alone_and_leaves_no_trace(device, tmp_pa
     assert (failed.tokens, failed.finish.reason) == ([], "error")
     assert later.num_cached_tokens == 0
     assert max(worst_error(reference, reply) for reply in (neighbour, later)) < 1e-3
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+def test_a_prompts_logprobs_whether_or_not_it_is_cached(saved, device, num_ranks):
+    device = device if num_ranks == 1 else torch.device("cpu")
+    engine = Offline(saved[0], device, num_ranks=num_ranks, **SMALL)
+    (prompt,) = random_prompts([150])
+    starts = 1, 1, 102, 150
+    settings = [greedy(0, prompt_logprobs_start=start, watched_tokens=(9, 4)) for start in starts]
+
+    replies = engine.generate([prompt] * len(starts), settings)
+
+    assert [reply.num_cached_tokens for reply in replies] == [0, 0, 100, 148]
+    assert {(len(reply.tokens), reply.finish.reason) for reply in replies} == {(0, "length")}
+    for start, reply in zip(starts[:-1], replies, strict=False):
+        scored = Reply(prompt[:start], prompt[start:], reply.prompt_logprobs)
+        assert worst_error(saved[1], scored) < 1e-3
+        expected = reference_logprobs(saved[1], scored.prompt, scored.tokens)[:, [9, 4]]
+        watched = torch.tensor([entry.watched for entry in reply.prompt_logprobs])
+        torch.testing.assert_close(watched, expected, atol=1e-3, rtol=0)

@@ -121,3 +121,27 @@ def test_an_admission_carries_the_sampling_settings():
     expected = settings | {"prompt_length": 3, "min_length": 7, "num_biases": 1, "num_stops": 1}
     assert {name: plan.admissions[name][0] for name in expected} == expected
     assert plan.biases.tolist() == [(0, 0, 2, 1.5), (0, 1, 5, -math.inf)]
+
+
+def test_only_requests_with_the_same_salt_share_a_prefix():
+    simulation, prompt = Simulation(), [1, 2, 3, 4] * 3
+    salts = ["a", "", "ab", "a", "", "b"]
+    assert [simulation.serve(prompt, cache_salt=salt) for salt in salts] == [0, 0, 0, 8, 8, 0]
+
+
+def test_a_higher_priority_is_admitted_first_and_preempted_last():
+    simulation = Simulation(num_rows=1)
+    for seed, priority in enumerate([0, 5, -1, 5]):
+        simulation.add([1, 2], seed=seed, priority=priority)
+    simulation.run()
+    order = [
+        key + 2**31 for plan in simulation.plans for key in plan.admissions["key_low"].tolist()
+    ]
+    assert order == [1, 3, 0, 2]
+
+    simulation = Simulation(num_pages=8, policy={"conservativeness": 0})
+    requests = [simulation.add([1], max_tokens=28)]
+    simulation.step()
+    requests.append(simulation.add([2], max_tokens=28, priority=1))
+    simulation.run()
+    assert [simulation.outputs[r][-1].effort.num_preemptions > 0 for r in requests] == [True, False]

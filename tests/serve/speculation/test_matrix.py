@@ -14,7 +14,8 @@ import pytest
 from serve.grammar.constraint import GrammarConstraint, Rules
 from serve.grammar.vocabulary import Vocabulary
 from serve.request import Sampling
-from tests.offline import Offline, random_prompts
+from tests.graphs import Graph, simulate_graphs
+from tests.offline import CPU, Offline, random_prompts
 
 LETTERS = "abcdefghijklmnopqrstuvw"
 GRAMMAR = "start: /([a-h]{1,3}[i-w][a-w]){3,}/"
@@ -23,6 +24,7 @@ ENGINES = {
     "drafter": ["ngram", "standalone", "eagle", "eagle3"],
     "shape": [{"speculative_num_steps": 3}, TREE],
     "num_ranks": [1, 2],
+    "disable_cuda_graph": [False, True],
     "chunked_prefill_size": [7, 64],
     "page_size": [4, 1],
     "disable_overlap_schedule": [False, True],
@@ -93,7 +95,7 @@ def plain(pairs):
 
 
 @pytest.mark.parametrize("case", cover_pairs(ENGINES), ids=lambda case: case["drafter"])
-def test_speculation_changes_no_output(pairs, plain, random_widths, case):
+def test_speculation_changes_no_output(pairs, plain, random_widths, device, monkeypatch, case):
     options = dict(case)
     pair, shape = pairs(options.pop("drafter")), options.pop("shape")
     options |= {
@@ -101,7 +103,10 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, case):
         "max_running_requests": 5,
         "schedule_conservativeness": 0,
     }
-    engine = Offline(pair.folder, **options, **shape, **pair.options)
+    device = device if case["num_ranks"] == 1 else CPU  # threads stand in for several ranks
+    if device == CPU and not case["disable_cuda_graph"]:
+        simulate_graphs(monkeypatch)
+    engine = Offline(pair.folder, device, **options, **shape, **pair.options)
     mixed_yields, moves, commit = [], [], engine.scheduler.commit
 
     def count_and_commit(result):
@@ -126,6 +131,8 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, case):
     assert any(moves) == (shape is TREE and case["drafter"] != "ngram")  # a second branch
     assert (engine.scheduler.num_preemptions > 0) == (case["max_total_tokens"] == 96)
     assert any(reply.num_cached_tokens for reply in replies) != case["disable_radix_cache"]
+    assert bool(engine.runner.graph_sizes) != case["disable_cuda_graph"]
+    assert device != CPU or case["disable_cuda_graph"] or Graph.num_replays > 50
     for follower in engine.followers:
         for ours, theirs in zip(engine.runner.table.rows, follower.table.rows, strict=True):
             assert ours.equal(theirs)
