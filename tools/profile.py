@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     num_streams: int
     context: int
     chunk: int = 0
+    num_drafts: int = 0  # of each stream
 
 
 def run_steps(runner: Runner, plan: StepPlan) -> tuple[float, float]:
@@ -70,8 +71,12 @@ def attribute(events: list[Any]) -> tuple[Counter[str], Counter[str]]:
 
 
 def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
-    widths = [1] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
-    plan = trial_plan(runner.capacity, vocab_size, widths, shape.context)
+    capacity, num_drafts = runner.capacity, shape.num_streams * shape.num_drafts
+    if shape.num_drafts >= capacity.max_width or num_drafts > capacity.max_drafts:
+        raise SystemExit(f"the --speculative flags do not allow {shape.num_drafts} drafts each")
+    widths = [1 + shape.num_drafts] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
+    plan = trial_plan(capacity, vocab_size, widths, shape.context)
+    plan.num_streams, plan.tokens = shape.num_streams, plan.tokens[: shape.chunk]
     runner.launch(plan).wait()
     plan.pages = plan.pages[:1]  # its admissions stay, and set the lengths back in every step
     step_ms, launch_ms = run_steps(runner, plan)
@@ -90,7 +95,8 @@ def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
     micros, calls = attribute(work)
     waits = [event for event in inner if "Synchronize" in event.name]
     lines = [
-        f"{shape.num_streams} streams and a chunk of {shape.chunk}, after {shape.context} tokens: "
+        f"{shape.num_streams} streams with {shape.num_drafts} drafts and a chunk of {shape.chunk}, "
+        f"after {shape.context} tokens: "
         f"{step_ms:.3f} ms a step, {launch_ms:.3f} ms to launch it, "
         f"{len(waits) / NUM_STEPS:g} host waits, {len(collectives) / NUM_STEPS:g} collectives",
         f"{'µs':>10} {'calls':>6}",
@@ -113,7 +119,7 @@ def main() -> None:
         action="append",
         required=True,
         type=lambda text: Shape(*map(int, text.split(","))),
-        metavar="STREAMS,CONTEXT[,CHUNK]",
+        metavar="STREAMS,CONTEXT[,CHUNK[,DRAFTS]]",
         help="a step to profile; may be repeated",
     )
     arguments, server_flags = parser.parse_known_args()
@@ -129,7 +135,8 @@ def main() -> None:
         config, model, folder, device, Shard(world.rank, world.size, groups.compute)
     )
     if device.type == "cuda":
-        runner.cache.normal_()  # a GPU is faster on zeros than on real keys
+        for part in runner.cache.view(-1).split(2**24):  # a GPU is faster on zeros than on keys
+            part.copy_(torch.randn(len(part), device=device))
     for shape in arguments.step:
         text = report(runner, model.vocab_size, shape)
         print(f"Rank {world.rank}: {text}" if world.size > 1 else text, end="\n\n", flush=True)

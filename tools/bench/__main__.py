@@ -10,7 +10,8 @@ from pathlib import Path
 import uvloop
 
 from tools.bench.client import BenchError, connect
-from tools.bench.report import Report, format_table, read_report
+from tools.bench.drafts import measure_drafts
+from tools.bench.report import Figures, Report, format_table, read_report
 from tools.bench.run import measure
 from tools.bench.shape import SHAPES, write_shape
 from tools.bench.workloads import DEFAULTS, WORKLOADS, Workload
@@ -36,6 +37,16 @@ def run(options: argparse.Namespace) -> None:
     print(format_table(report.medians()))
     if options.json:
         report.write(options.json)
+
+
+def drafts(options: argparse.Namespace) -> None:
+    """Time code editing, extraction and chat on a trained model, and count accepted drafts."""
+
+    async def session() -> dict[str, Figures]:
+        async with connect(options.url, options.api_key) as client:
+            return await measure_drafts(client)
+
+    print(format_table(uvloop.run(session())))
 
 
 def plot(options: argparse.Namespace) -> None:
@@ -74,6 +85,11 @@ def _url(text: str) -> str:
     return text
 
 
+def _add_server_options(option: Callable[..., object]) -> None:
+    option("--url", type=_url, default="http://127.0.0.1:30000", help="default: %(default)s")
+    option("--api-key", help="the server's bearer token, if it has one")
+
+
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -98,8 +114,7 @@ def _build_parser() -> argparse.ArgumentParser:
     ]
     option = command(run, "\n".join(["workloads:", *menu]))
     option("workloads", nargs="*", type=_workload, help="default: those marked * below")
-    option("--url", type=_url, default="http://127.0.0.1:30000", help="default: %(default)s")
-    option("--api-key", help="the server's bearer token, if it has one")
+    _add_server_options(option)
     option(
         "--seeds",
         nargs="+",
@@ -109,6 +124,8 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     option("--json", type=Path, help="also write every run's figures to this file")
     option("--label", default="Lockstep", help="the server's name in plots (default: %(default)s)")
+
+    _add_server_options(command(drafts))
 
     option = command(plot)
     option("reports", nargs="+", type=Path, help="files from run --json")

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 from tqdm import tqdm
@@ -57,6 +58,11 @@ class Client:
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
         return streams
+
+    async def call(self, route: str, body: object = None) -> Any:
+        """Post a body, and return the reply's JSON if it has any."""
+        async with self.http.post(route, json=body) as reply:
+            return await reply.json() if reply.content_type == "application/json" else None
 
     async def _complete(self, job: Job, sampling: Mapping[str, float]) -> Stream:
         body = {
