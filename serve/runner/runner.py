@@ -1,6 +1,6 @@
 """Launches one step: drafts, the layers, then the output head and the sampler."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,19 +15,15 @@ from model.drafts.head import FINAL
 from model.sharding import Shard
 from ops.attention.choose import choose_attention
 from ops.attention.interface import Attend, ChunkAttention, Geometry, Load, Spans
-from ops.masks import apply_masks
-from ops.penalties import adjust_logits
-from ops.sampling import sample
-from ops.tree import accept_samples, compact_cache
-from serve.plan import Capacity, HalfStep, Ints, Masks, PendingStep, StepCosts, StepPlan, StepResult
+from serve.plan import Capacity, HalfStep, Ints, Masks, PendingStep, StepCosts, StepPlan
 from serve.runner.drafters.interface import Recipe, Target
 from serve.runner.graphs import Stage, pad
 from serve.runner.inputs import StepInputs, count_nodes, find_spans
-from serve.runner.results import ROWS_AT_ONCE, LogprobQuery, read_result
+from serve.runner.logprobs import LogprobQuery
+from serve.runner.results import read_result
+from serve.runner.sampler import Sampler
 from serve.runner.table import RequestTable
 from serve.runner.transfer import Download, upload
-
-NUM_COUNT_ROWS = 128  # nodes whose penalties are counted at once
 
 
 class Begun(NamedTuple):
@@ -37,11 +33,11 @@ class Begun(NamedTuple):
     spans: Spans
     num_tokens: int  # with padding
     guesses: Tensor | None
-    scores: tuple[LogprobQuery, list[Tensor]] | None
+    scores: LogprobQuery | None
 
 
 class Runner:
-    """Owns the KV cache and every buffer that a graph reads or writes. Only rank 0 has logits."""
+    """Owns the KV cache and every buffer that a graph reads or writes."""
 
     costs: StepCosts
 
@@ -60,23 +56,14 @@ class Runner:
         self.attention = choose_attention(geometry, self.table.rows.pages)
         self.long_chunks: ChunkAttention | None = None
         self._inputs = StepInputs(capacity, self.attention, device)
-        self.forward, self.sampler = Stage(self._forward), Stage(self._sample)
+        self.forward = Stage(self._forward)
         self.graph_sizes: list[int] = []
-
-        config, num_nodes = model.config, capacity.max_nodes
-        num_slots, vocab_size = capacity.num_pages * capacity.page_size, config.vocab_size
-        floats = partial(torch.empty, dtype=config.dtype, device=device)
-        ints = partial(torch.zeros, dtype=torch.int32, device=device)
-        self.cache = geometry.new_cache(config.num_layers, num_slots, device)
-        self.hidden = floats((num_nodes, config.hidden_size))
-        self.logits = floats((num_nodes * (shard.rank == 0), vocab_size), dtype=torch.float32)
-        self.accepted = ints((num_nodes, 2))
-        self._counts = ints((min(NUM_COUNT_ROWS, len(self.logits)), vocab_size))
-        self._samples = ints(num_nodes)
-        self._has_branches = recipe.shape.num_branches > 1
-        self.drafter = recipe.build(
-            Target(capacity, shard, self.table, self._inputs, self.accepted)
-        )
+        num_slots = capacity.num_pages * capacity.page_size
+        self.cache = geometry.new_cache(model.config.num_layers, num_slots, device)
+        tree_cache = self.cache if recipe.shape.num_branches > 1 else None
+        self.sampler = Sampler(model, shard, capacity, self.table, self._inputs, tree_cache)
+        target = Target(capacity, shard, self.table, self._inputs, self.sampler.accepted)
+        self.drafter = recipe.build(target)
 
     def launches_quickly(self, plan: StepPlan) -> bool:
         return self._has_graph(plan, pad(int(plan.rows["width"].sum()), self.graph_sizes))
@@ -93,7 +80,9 @@ class Runner:
         wait_for_drafts = self._download_drafts(plan, streams)
         num_tokens = pad(int(spans.width.sum()), self.graph_sizes)
         hidden = self.prepare(plan, spans, num_tokens)()
-        scores = self._score(plan, spans, hidden) if len(plan.scores) else None
+        scores = None
+        if len(plan.scores):
+            scores = self.sampler.score(plan.scores, spans.row.repeat(spans.width), hidden)
         begun = Begun(plan, spans, num_tokens, guesses, scores)
         return HalfStep(wait_for_drafts, partial(self._finish, begun))
 
@@ -124,8 +113,8 @@ class Runner:
             return lambda: np.empty((2, plan.num_streams, 0), np.int32)
         tables, rows = self.table.rows, upload(streams.row.copy(), self.device)
         trees = torch.stack([tables.tree_tokens[rows], tables.tree_parents[rows]])
-        copies = Download({"trees": [trees]}, self.device)
-        return lambda: copies.wait()["trees"][0].numpy()
+        copies = Download([trees], self.device)
+        return lambda: copies.wait()[0].numpy()
 
     def _forward(
         self, num_tokens: int, load: Load, wrap: Callable[[Attend], Attend] | None = None
@@ -136,81 +125,19 @@ class Runner:
         hidden = self._model(Batch(places, wrap(attend) if wrap else attend, self.cache, taps))
         if FINAL in taps:
             taps[FINAL].copy_(hidden)
-        nodes = self._inputs.nodes(min(num_tokens, len(self.hidden)))
-        torch.index_select(hidden, 0, nodes.place, out=self.hidden[: len(nodes.place)])
+        kept = self.sampler.hidden[:num_tokens]
+        torch.index_select(hidden, 0, self._inputs.nodes(len(kept)).place, out=kept)
         return hidden
-
-    def _score(
-        self, plan: StepPlan, spans: Spans, hidden: Tensor
-    ) -> tuple[LogprobQuery, list[Tensor]] | None:
-        """The logprobs of prompts' tokens. Their logits exist only a slice at a time."""
-        places, tokens = (
-            upload(plan.scores[name].copy(), self.device) for name in ("place", "token")
-        )
-
-        def project() -> Iterator[Tensor]:
-            for part in places.split(min(ROWS_AT_ONCE, len(self.hidden))):
-                self._model.vocabulary.write_logits(hidden[part], self.logits[: len(part)])
-                yield self.logits[: len(part)]
-
-        if self.shard.rank > 0:
-            list(project())
-            return None
-        query = LogprobQuery(spans.row.repeat(spans.width)[plan.scores["place"]], self.table)
-        return query, query.compute(project(), tokens)
 
     @torch.inference_mode()
     def _finish(self, begun: Begun, masks: Masks | None) -> PendingStep:
-        plan, counts = begun.plan, count_nodes(begun.plan)
+        plan, spans, num_tokens, guesses, scores = begun
+        counts = count_nodes(plan)
         num_nodes = min(pad(int(counts.sum()), self.graph_sizes), self.capacity.max_nodes)
-        rows = begun.spans.row.repeat(counts)
-        asking = np.flatnonzero(self.table.top_logprobs[rows] >= 0)
-        query, outputs = None, {"accepted": [self.accepted[:num_nodes]]}
-        # The same choice on every rank, since NCCL wants all of them inside a graph or all outside.
-        if not (len(asking) or plan.num_constrained):
-            self.sampler(num_nodes)
-        elif not len(asking) or self.shard.rank > 0:
-            self._sample(num_nodes, masks)
-        else:
-            query, nodes = LogprobQuery(rows[asking], self.table), upload(asking, self.device)
-            slices = self._sample(num_nodes, masks, nodes).split(ROWS_AT_ONCE)
-            outputs["logprobs"] = query.compute(slices, self._samples[nodes])
-        outputs["scores"] = begun.scores[1] if begun.scores else []
-        outputs["guesses"] = [] if begun.guesses is None else [begun.guesses]
+        rows = spans.row.repeat(counts)
+        logprobs = self.sampler.launch(rows, num_nodes, plan.num_constrained > 0, masks)
+        outputs = [self.sampler.accepted[:num_nodes], *([] if guesses is None else [guesses])]
         copies = Download(outputs, self.device)
-        self.drafter.follow(begun.spans, begun.num_tokens)
-
-        def wait() -> StepResult:
-            got = copies.wait()
-            logprobs = (
-                dict(zip(asking.tolist(), query.read(got["logprobs"]), strict=True))
-                if query
-                else {}
-            )
-            guesses = got["guesses"][0] if got["guesses"] else None
-            result = read_result(got["accepted"][0], counts[: plan.num_sampling], logprobs, guesses)
-            result.scores = begun.scores[0].read(got["scores"]) if begun.scores else ()
-            return result
-
+        self.drafter.follow(spans, num_tokens)
+        wait = partial(read_result, copies, counts[: plan.num_sampling], logprobs, scores)
         return PendingStep(copies.is_done, wait)
-
-    def _sample(
-        self, num_nodes: int, masks: Masks | None = None, asking: Tensor | None = None
-    ) -> Tensor:
-        """Returns the logits of the nodes `asking`, as they were before masks and penalties."""
-        nodes, rows = self._inputs.nodes(num_nodes), self.table.rows
-        places = self._inputs.places(self.capacity.max_step_tokens)
-        samples, accepted = self._samples[:num_nodes], self.accepted[:num_nodes]
-        logits, settings = self.logits[:num_nodes], self.table.settings
-        self._model.vocabulary.write_logits(self.hidden[:num_nodes], logits)
-        kept = logits[:0] if asking is None else logits[asking]
-        if self.shard.rank == 0:
-            if masks and len(masks.nodes):
-                apply_masks(logits, *(upload(array, self.device) for array in masks))
-            page_size = self.capacity.page_size
-            adjust_logits(logits, nodes, places, rows, settings, page_size, self._counts)
-            sample(logits, nodes, places, settings, samples)
-        accept_samples(self.shard.broadcast(samples), nodes, places, rows, accepted)
-        if self._has_branches:
-            compact_cache(self.cache, nodes, places, accepted)
-        return kept

@@ -20,11 +20,8 @@ def upload_into(target: Tensor, array: np.ndarray) -> None:
 class Download:
     """Copies of tensors, made once the work launched so far is done."""
 
-    def __init__(self, groups: dict[str, list[Tensor]], device: torch.device) -> None:
-        self._copies = {
-            name: [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-            for name, tensors in groups.items()
-        }
+    def __init__(self, tensors: list[Tensor], device: torch.device) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
         self._event = torch.cuda.Event(blocking=True) if device.type == "cuda" else None
         if self._event:
             self._event.record()
@@ -32,7 +29,7 @@ class Download:
     def is_done(self) -> bool:
         return not self._event or self._event.query()
 
-    def wait(self) -> dict[str, list[Tensor]]:
+    def wait(self) -> list[Tensor]:
         if self._event:
             self._event.synchronize()
         return self._copies

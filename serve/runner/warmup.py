@@ -81,7 +81,7 @@ class Trials:
             plan = self._trial([1] * (capacity.num_rows - num_long) + [width] * num_long)
             plan.admissions["top_logprobs"] = 2
             plan.scores, plan.num_constrained = np.zeros(2, SCORE), 1
-            bits = np.full((1, -(-self._runner.logits.shape[1] // 32)), -1, np.int32)
+            bits = np.full((1, -(-self._runner.sampler.logits.shape[1] // 32)), -1, np.int32)
             self._runner.launch_layers(plan).finish(Masks(np.zeros(1, np.int32), bits)).wait()
 
     def capture_graphs(self) -> None:
@@ -98,7 +98,7 @@ class Trials:
             stream.synchronize()
             torch.cuda.empty_cache()  # a capture cannot take back what the allocator has cached
             runner.forward.capture(self._expected, pool)
-            runner.sampler.capture([(size,) for size in node_sizes], pool)
+            runner.sampler.stage.capture([(size,) for size in node_sizes], pool)
             runner.drafter.capture(self._graph_sizes, pool)
         tolerance = GRAPH_TOLERANCE if runner.shard.size <= 2 else REORDERED_TOLERANCE
         for (size, load), expected in self._expected.items():
@@ -113,7 +113,7 @@ class Trials:
         """Also drops each graph that is slower than a larger one, as some of cuBLAS's sizes are."""
         runner, capacity = self._runner, self._runner.capacity
         times = [self._time(self._prepare(self._plan(size), size)) for size in self._sizes]
-        sampler_ms = self._time(lambda: runner.sampler(1))
+        sampler_ms = self._time(lambda: runner.sampler.stage(1))
         own = torch.tensor(times, device=runner.device) + sampler_ms
         slowest = runner.shard.all_reduce(own, ReduceOp.MAX)  # the ranks must pad alike
         measured: dict[int, float] = dict(zip(self._sizes, slowest.tolist(), strict=True))
@@ -143,7 +143,9 @@ class Trials:
         )
         plan = self._plan(num_nodes)
         self._prepare(plan, num_nodes)()
-        node_ms = (self._time(lambda: runner.sampler(num_nodes)) - sampler_ms) / (num_nodes - 1)
+        node_ms = (self._time(lambda: runner.sampler.stage(num_nodes)) - sampler_ms) / (
+            num_nodes - 1
+        )
 
         sizes = clip_sizes([size for size in self._sizes if self._is_gpu or size <= 16], most)
         times = []
@@ -181,18 +183,20 @@ class Trials:
         return self._trial([*[min(width, room)] * max(num_rows - 1, 1), 1][:num_rows])
 
     def _trial(self, widths: list[int], length: int = 0) -> StepPlan:
-        return trial_plan(self._runner.capacity, self._runner.logits.shape[1], widths, length)
+        return trial_plan(
+            self._runner.capacity, self._runner.sampler.logits.shape[1], widths, length
+        )
 
     def _run(self, size: int, load: Load) -> Tensor:
         """Run every stage at this size, and return what they left for the real rows."""
         runner, plan = self._runner, self._plan(size, load)
-        buffers = runner.hidden, runner.logits, *runner.drafter.outputs
+        buffers = runner.sampler.hidden, runner.sampler.logits, *runner.drafter.outputs
         outputs = [output[: len(plan.rows)] for output in buffers]
         lengths = runner.table.rows.lengths[: len(plan.rows)]
         for output in outputs:
             output.fill_(torch.nan)
         self._prepare(plan, size, load)()
-        runner.sampler(min(size, runner.capacity.max_nodes))
+        runner.sampler.stage(min(size, runner.capacity.max_nodes))
         outputs.append(lengths.clone())
         if runner.capacity.max_drafts:
             runner.drafter.follow(self._spans(plan), size)

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from serve.plan import Capacity, Ints, StepCosts
+from serve.plan import Capacity, Ints, StepCosts, StepResult
 from serve.scheduler.budget import Streams, predict_ms
+from serve.scheduler.step import Step
 
 MIN_CHANCE = 0.1  # of being accepted; a draft below it would only crowd out prompts
 MIN_SPEEDUP = 1.02
@@ -33,6 +34,22 @@ class DraftPolicy:
 
     def start(self, row: int) -> None:
         self._records[:, row] = PRIOR_WEIGHT * self._overall / self._overall[1]
+
+    def widen(self, step: Step, streams: Streams) -> None:
+        spare_slots = np.array([seat.room - seat.length for seat in step.seats])
+        step.add_drafts(self.choose(step.stream_rows, spare_slots, streams))
+
+    def review(self, step: Step, result: StepResult) -> tuple[int, int]:
+        """Learn from a step. Returns how many drafts it had, and how many were accepted."""
+        num_drafts = np.array(step.widths[: step.num_streams]) - 1
+        num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
+        num_accepted = np.maximum(num_tokens - 1, 0)
+        self.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
+        for index in np.flatnonzero(num_drafts).tolist():
+            effort = step.seats[index].sequence.effort
+            effort.num_drafts += step.widths[index] - 1
+            effort.num_accepted_drafts += int(num_accepted[index])
+        return int(num_drafts.sum()), int(num_accepted.sum())
 
     def choose(self, rows: Ints, spare_slots: Ints, streams: Streams) -> Ints:
         """For each stream, the number of drafts with which the step yields tokens fastest."""

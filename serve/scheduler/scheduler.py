@@ -4,9 +4,6 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
-
-import numpy as np
 
 from serve.plan import Capacity, StepCosts, StepPlan, StepResult
 from serve.request import Finish, Output, Request
@@ -133,25 +130,22 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[tuple[Request, Output]]:
         """Take in the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        outputs = self._keep_scores(step, result)
-        self._count_yields(step, result)
+        spoiled = [s.request for s in step.hand_out_scores(result.scores) if s.request in self]
+        outputs = [(request, self.cut_short(request, NOT_FINITE)) for request in spoiled]
+        if self._drafts and step.num_streams:
+            self.stats.count_drafts(step.num_streams, *self._drafts.review(step, result))
         for index, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
+            sequence = seat.sequence
             if index < step.num_streams:
                 seat.length -= step.widths[index] - len(tokens)
-                seat.sequence.effort.num_steps += 1
+                sequence.effort.num_steps += 1
             if not tokens:
                 seat.is_spoiled = True
                 self.pool.quarantine(seat.lease)
-            sequence, request = seat.sequence, seat.sequence.request
-            if request in self._sequences:
+            if sequence.request in self._sequences:
                 finish = self._append(seat, tokens)
-                logprobs = result.logprobs.get(index)
-                logprobs = logprobs and logprobs[: len(tokens)]
-                output = Output(
-                    tokens, logprobs, sequence.num_cached_tokens, finish, sequence.effort
-                )
-                output.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-                outputs.append((request, output))
+                output = sequence.make_output(tokens, result.logprobs.get(index), finish)
+                outputs.append((sequence.request, output))
         self.progress += len(outputs)
         self.stats.count_step(
             sum([len(output.tokens) for _, output in outputs]),
@@ -166,31 +160,6 @@ class Scheduler:
             if seat.is_leaving and not seat.num_steps:
                 self._release(seat)
         return outputs
-
-    def _keep_scores(self, step: Step, result: StepResult) -> list[tuple[Request, Output]]:
-        """Returns the last outputs of the requests whose scores are not finite."""
-        scores, failed = iter(result.scores), []
-        for sequence, count in step.scored:
-            own, request = list(islice(scores, count)), sequence.request
-            assert sequence.prompt_logprobs is not None
-            sequence.prompt_logprobs += own
-            if request in self and not math.isfinite(sum(score.chosen for score in own)):
-                failed.append((request, self.cut_short(request, NOT_FINITE)))
-        return failed
-
-    def _count_yields(self, step: Step, result: StepResult) -> None:
-        if self._drafts and step.num_streams:
-            num_drafts = np.array(step.widths[: step.num_streams]) - 1
-            num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
-            num_accepted = np.maximum(num_tokens - 1, 0)
-            self._drafts.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
-            self.stats.count_drafts(
-                step.num_streams, int(num_drafts.sum()), int(num_accepted.sum())
-            )
-            for index in np.flatnonzero(num_drafts).tolist():
-                effort = step.seats[index].sequence.effort
-                effort.num_drafts += step.widths[index] - 1
-                effort.num_accepted_drafts += int(num_accepted[index])
 
     def _append(self, seat: Seat, tokens: list[int]) -> Finish | None:
         sequence = seat.sequence
@@ -238,8 +207,7 @@ class Scheduler:
         num_shared = total_shared_pages * self.capacity.page_size
         streams = Streams(step.num_streams, step.num_streams, num_keys - num_shared, num_shared)
         if self._drafts and step.seats:
-            spare_slots = np.array([seat.room - seat.length for seat in step.seats])
-            step.add_drafts(self._drafts.choose(step.stream_rows, spare_slots, streams))
+            self._drafts.widen(step, streams)
         return streams._replace(num_tokens=sum(step.widths))
 
     def _add_prompts(self, step: Step, streams: Streams, may_admit: bool) -> None:

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from serve.request import Effort, Finish, Logprobs, Request
+from serve.request import Effort, Finish, Logprobs, Output, Request
 from serve.scheduler.pages import Lease
 
 STOPPED = Finish("stop")
@@ -58,6 +58,13 @@ class Sequence:
                 del tokens[count:]
                 return STOPPED if token in stop_tokens else FULL_LENGTH
         return None
+
+    def make_output(
+        self, tokens: list[int], logprobs: list[Logprobs] | None, finish: Finish | None
+    ) -> Output:
+        logprobs = logprobs and logprobs[: len(tokens)]
+        scores, self.prompt_logprobs = self.prompt_logprobs, None
+        return Output(tokens, logprobs, self.num_cached_tokens, finish, self.effort, scores)
 
 
 @dataclass(eq=False, slots=True)

@@ -2,12 +2,13 @@
 
 import math
 from array import array
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
 
 import numpy as np
 
 from serve.plan import ADMISSION, BIAS, PAGE, ROW, SCORE, Ints, Kind, StepPlan, Tree
-from serve.request import Constraint
+from serve.request import Constraint, Logprobs
 from serve.scheduler.sequence import Seat, Sequence
 
 
@@ -17,7 +18,7 @@ class Step:
         self.widths: list[int] = []
         self.num_streams = 0
         self.unfinished_end = 0  # where the last chunk ends, if that is short of its prompt's end
-        self.scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
+        self._scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
         self.constrained: list[tuple[int, Constraint]] = []  # with its index among the seats
         self._scores: list[tuple[int, int]] = []
         self._admissions: list[tuple[float, ...]] = []
@@ -83,7 +84,7 @@ class Step:
         if scored := range(max(sequence.first_unscored, start + 1), min(end + 1, len(tokens))):
             offset = sum(self.widths) - start - 1
             self._scores += [(offset + index, tokens[index]) for index in scored]
-            self.scored.append((sequence, len(scored)))
+            self._scored.append((sequence, len(scored)))
         self._tokens += tokens[start:end]
         self.unfinished_end = end if end < len(tokens) else 0
         self.add_row(seat, width, 0)
@@ -105,6 +106,16 @@ class Step:
             scores=np.array(self._scores, SCORE),
             tokens=np.array(self._tokens, np.int32),
         )
+
+    def hand_out_scores(self, scores: Iterable[Logprobs]) -> Iterator[Sequence]:
+        """Give each sequence its own. Yields those whose scores are not finite."""
+        rest = iter(scores)
+        for sequence, count in self._scored:
+            own = list(islice(rest, count))
+            assert sequence.prompt_logprobs is not None
+            sequence.prompt_logprobs += own
+            if not math.isfinite(sum(score.chosen for score in own)):
+                yield sequence
 
     def find_trees(self, drafts: Ints) -> list[Tree]:
         """The constrained rows' nodes. `drafts` is as `HalfStep.wait_for_drafts` gives them."""

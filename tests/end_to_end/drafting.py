@@ -20,7 +20,7 @@ def build_recording_runner(config, model, folder, device, shard):
     def launch_and_record(plan):
         step = launch(plan)
         tokens, widths = step.wait().tokens, plan.rows["width"][: plan.num_streams].tolist()
-        nodes = runner.accepted[: sum(widths), 0].tolist()
+        nodes = runner.sampler.accepted[: sum(widths), 0].tolist()
         lengths = runner.table.rows.lengths.tolist()
         print([tokens, widths, len(plan.tokens), nodes, lengths], file=record)
         return step

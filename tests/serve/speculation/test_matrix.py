@@ -116,7 +116,7 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, device, monk
 
     def count_moves(spans, num_tokens, follow=engine.runner.drafter.follow):
         num_stream_tokens = num_tokens - len(engine.plans[len(moves)].tokens)
-        nodes = engine.runner.accepted[:num_stream_tokens, 0].tolist()
+        nodes = engine.runner.sampler.accepted[:num_stream_tokens, 0].tolist()
         moves.append(any(node > place for place, node in enumerate(nodes)))
         follow(spans, num_tokens)
 

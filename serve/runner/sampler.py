@@ -1,0 +1,111 @@
+"""A step's second half: the output head, the sampler, and the logprobs that rows ask for."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model.build import Model
+from model.sharding import Shard
+from ops.masks import apply_masks
+from ops.penalties import adjust_logits
+from ops.sampling import sample
+from ops.tree import accept_samples, compact_cache
+from serve.plan import Capacity, Ints, Masks, Records
+from serve.runner.graphs import Stage
+from serve.runner.inputs import StepInputs
+from serve.runner.logprobs import ROWS_AT_ONCE, LogprobQuery, compute_logprobs
+from serve.runner.table import RequestTable
+from serve.runner.transfer import upload
+
+NUM_COUNT_ROWS = 128  # nodes whose penalties are counted at once
+
+
+class Sampler:
+    """Reads the nodes' `hidden` states and leaves the paths `accepted`. Only rank 0 has logits."""
+
+    def __init__(
+        self,
+        model: Model,
+        shard: Shard,
+        capacity: Capacity,
+        table: RequestTable,
+        inputs: StepInputs,
+        tree_cache: Tensor | None,
+    ) -> None:
+        """`tree_cache` is the KV cache, if drafts can branch and so have to be moved into place."""
+        self._vocabulary, self._shard, self._capacity = model.vocabulary, shard, capacity
+        self._table, self._inputs, self._tree_cache = table, inputs, tree_cache
+        self._device = device = table.rows.pages.device
+        self.stage = Stage(self._sample)
+
+        config, num_nodes = model.config, capacity.max_nodes
+        floats = partial(torch.empty, device=device)
+        ints = partial(torch.zeros, dtype=torch.int32, device=device)
+        self.hidden = floats((num_nodes, config.hidden_size), dtype=config.dtype)
+        self.logits = floats(
+            (num_nodes * (shard.rank == 0), config.vocab_size), dtype=torch.float32
+        )
+        self.accepted = ints((num_nodes, 2))
+        self._counts = ints((min(NUM_COUNT_ROWS, len(self.logits)), config.vocab_size))
+        self._samples = ints(num_nodes)
+
+    def launch(
+        self, rows: Ints, num_nodes: int, has_masks: bool, masks: Masks | None
+    ) -> LogprobQuery | None:
+        """`rows` has each real node's row, and `num_nodes` includes padding.
+
+        Every rank makes the same choice: NCCL wants all of them inside a graph or all outside.
+        """
+        asking = np.flatnonzero(self._table.top_logprobs[rows] >= 0).astype(np.int32)
+        if not (len(asking) or has_masks):
+            self.stage(num_nodes)
+        elif not len(asking) or self._shard.rank > 0:
+            self._sample(num_nodes, masks)
+        else:
+            nodes = upload(asking, self._device)
+            slices = self._sample(num_nodes, masks, nodes).split(ROWS_AT_ONCE)
+            return compute_logprobs(asking, rows[asking], slices, self._samples[nodes], self._table)
+        return None
+
+    def score(self, scores: Records, rows: Ints, hidden: Tensor) -> LogprobQuery | None:
+        """The logprobs of prompts' tokens. `rows` and `hidden` have all of the step's tokens."""
+        places, tokens = (upload(scores[name].copy(), self._device) for name in ("place", "token"))
+
+        def project() -> Iterator[Tensor]:  # a slice at a time, since all of them would not fit
+            for part in places.split(min(ROWS_AT_ONCE, len(self.hidden))):
+                self._vocabulary.write_logits(hidden[part], self.logits[: len(part)])
+                yield self.logits[: len(part)]
+
+        if self._shard.rank > 0:
+            list(project())
+            return None
+        keys = scores["place"]
+        return compute_logprobs(keys, rows[keys], project(), tokens, self._table)
+
+    def _sample(
+        self, num_nodes: int, masks: Masks | None = None, asking: Tensor | None = None
+    ) -> Tensor:
+        """Returns the logits of the nodes `asking`, as they were before masks and penalties."""
+        nodes, rows, settings = (
+            self._inputs.nodes(num_nodes),
+            self._table.rows,
+            self._table.settings,
+        )
+        places = self._inputs.places(self._capacity.max_step_tokens)
+        samples, accepted = self._samples[:num_nodes], self.accepted[:num_nodes]
+        logits = self.logits[:num_nodes]
+        self._vocabulary.write_logits(self.hidden[:num_nodes], logits)
+        kept = logits[:0] if asking is None else logits[asking]
+        if self._shard.rank == 0:
+            if masks and len(masks.nodes):
+                apply_masks(logits, *(upload(array, self._device) for array in masks))
+            page_size = self._capacity.page_size
+            adjust_logits(logits, nodes, places, rows, settings, page_size, self._counts)
+            sample(logits, nodes, places, settings, samples)
+        accept_samples(self._shard.broadcast(samples), nodes, places, rows, accepted)
+        if self._tree_cache is not None:
+            compact_cache(self._tree_cache, nodes, places, accepted)
+        return kept
