@@ -4,12 +4,18 @@ Position i has token i + 1 and the feature of token i, as the heads' authors def
 """
 
 import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+
+from tests.models import save_model
 
 EPS, THETA, NUM_HEADS, NUM_KV_HEADS = 1e-5, 5000.0, 4, 2
+FIRST_LAYER, INDEX = "model.layers.0.", "model.safetensors.index.json"
+NEXTN_FILE = "nextn_layer_parameters.safetensors"
 LAYOUTS = {
     "eagle": {"architectures": ["LlamaForCausalLMEagle"]},
     "eagle-qwen": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "bias": True},
@@ -141,3 +147,54 @@ class Head:
 
     def _norm(self, name, x):
         return F.rms_norm(x, x.shape[1:], self.tensors[f"{name}.weight"], EPS)
+
+
+class NextN(Head):
+    """Its layer is Transformers' own. Without a folder it joins the checkpoint of the model."""
+
+    algorithm, is_third = "NEXTN", False
+
+    def __init__(self, folder, model, model_folder):
+        size, self.model = model.config.hidden_size, model
+        shared = "vocab_size", "hidden_size", "num_attention_heads", "num_key_value_heads"
+        fields = {name: getattr(model.config, name) for name in shared}
+        fields |= {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        with TemporaryDirectory() as scratch:
+            self._body = save_model(scratch, "deepseek", **fields).model
+            saved = read_tensors(Path(scratch))
+        self.tensors = {
+            f"{name}.weight": 1 + 0.2 * torch.randn(size) for name in ("enorm", "hnorm")
+        }
+        self.tensors["eh_proj.weight"] = torch.randn(size, 2 * size) * size**-0.5
+        own = self.tensors | {"shared_head.norm.weight": saved["model.norm.weight"]}
+        own |= {n.removeprefix(FIRST_LAYER): t for n, t in saved.items() if FIRST_LAYER in n}
+        config = json.loads((model_folder / "config.json").read_text())
+        if folder:
+            folder.mkdir()
+            config |= {"num_hidden_layers": 1, "architectures": ["DeepseekV3ForCausalLMNextN"]}
+            prefix, weight_map = FIRST_LAYER, {}
+        else:
+            folder, prefix = model_folder, f"model.layers.{model.config.num_hidden_layers}."
+            weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
+        save_file({prefix + name: tensor for name, tensor in own.items()}, folder / NEXTN_FILE)
+        weight_map |= {prefix + name: NEXTN_FILE for name in own}
+        (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+        (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+
+    def _run(self, tokens, features):
+        eps, halves = (
+            self.model.config.rms_norm_eps,
+            (self.model.model.embed_tokens(tokens), features),
+        )
+        normed = [
+            F.rms_norm(x, x.shape[1:], self.tensors[f"{name}.weight"], eps)
+            for name, x in zip(("enorm", "hnorm"), halves, strict=True)
+        ]
+        x = self._body(inputs_embeds=self._linear("eh_proj", torch.cat(normed, 1))[None])[0][0]
+        return self.model.lm_head(x), x
+
+
+def read_tensors(folder):
+    return {
+        n: t.clone() for path in folder.glob("*.safetensors") for n, t in load_file(path).items()
+    }

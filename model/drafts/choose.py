@@ -1,15 +1,20 @@
 """Which head a folder holds."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from model.build import Model, start_weights
+from model.config import ModelConfig, load_model_config
 from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead
-from model.drafts.source import open_head
+from model.drafts.nextn import NextN
+from model.drafts.source import fit_to_model, open_head, read_fields
 from model.errors import ModelError
 from model.sharding import Shard
 from model.weights import Weights
+
+EAGLE3_TENSORS = "midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"
 
 
 def build_head(
@@ -20,17 +25,32 @@ def build_head(
     is_third: bool,
     has_weights: bool,
 ) -> tuple[DraftHead, Weights]:
-    """The head, and the weights in which its own are declared."""
+    """The head, and the weights in which its own are declared: the model's, without a folder."""
     if not folder:
-        raise ModelError("it needs a head for this model as --speculative-draft-model-path")
-    source = open_head(folder, model.config, has_weights)
-    norms = "midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"
-    if source.checkpoint and any(map(source.has, norms)) != is_third:
-        advice = "EAGLE" if is_third else "EAGLE3"
-        raise ModelError(f"{folder} is another kind of head; try --speculative-algorithm {advice}")
-    weights = start_weights(source.config, model_weights.device)
-    head = (Eagle3 if is_third else Eagle)(weights, source, model, shard)
-    is_as_wide = source.config.hidden_size == model.config.hidden_size or head.taps != (FINAL,)
-    if source.config.vocab_size != model.config.vocab_size or not is_as_wide:
+        if is_third or not getattr(model.config.source, "num_nextn_predict_layers", 0):
+            raise ModelError("it needs a head for this model as --speculative-draft-model-path")
+        return _build_nextn(model_weights, model.config, model, shard), model_weights
+    head: DraftHead
+    if not is_third and "kv_lora_rank" in read_fields(folder):
+        config = fit_to_model(load_model_config(folder), model.config)
+        weights = start_weights(config, model_weights.device)
+        head = _build_nextn(weights, replace(config, ep_size=model.config.ep_size), model, shard)
+    else:
+        source = open_head(folder, model.config, has_weights)
+        if source.checkpoint and any(map(source.has, EAGLE3_TENSORS)) != is_third:
+            other = "EAGLE" if is_third else "EAGLE3"
+            raise ModelError(
+                f"{folder} is another kind of head; try --speculative-algorithm {other}"
+            )
+        weights = start_weights(source.config, model_weights.device)
+        head = (Eagle3 if is_third else Eagle)(weights, source, model, shard)
+    is_as_wide = head.config.hidden_size == model.config.hidden_size or head.taps != (FINAL,)
+    if head.config.vocab_size != model.config.vocab_size or not is_as_wide:
         raise ModelError(f"{folder} has another model's vocabulary or width")
     return head, weights
+
+
+def _build_nextn(weights: Weights, config: ModelConfig, model: Model, shard: Shard) -> NextN:
+    """In a whole checkpoint it is the layer after the last."""
+    index = 0 if config.architecture.endswith("NextN") else config.num_layers
+    return NextN(weights, replace(config, windows=(0,)), f"model.layers.{index}", model, shard)

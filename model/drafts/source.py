@@ -51,4 +51,6 @@ def open_head(folder: Path, model: ModelConfig, has_weights: bool) -> HeadSource
 
 def fit_to_model(config: ModelConfig, model: ModelConfig) -> ModelConfig:
     """Past its own context a draft may be poor, but it cannot change the output."""
-    return replace(config, dtype=model.dtype, max_length=model.max_length)
+    return replace(
+        config, dtype=model.dtype, has_fp8_cache=model.has_fp8_cache, max_length=model.max_length
+    )

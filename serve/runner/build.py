@@ -64,7 +64,8 @@ def build_runner(
         reload = partial(reload_weights, weights, model_config, read_config, shard)
         runner = Runner(model, shard, geometry, capacity, device, recipe, reload)
         _log_capacity(runner, model_config, weight_bytes)
-        _warm_up(runner, _choose_graph_sizes(config, recipe, device), long_chunks)
+        graph_sizes = _choose_graph_sizes(config, recipe, device) if model.fits_graphs else []
+        _warm_up(runner, graph_sizes, long_chunks)
     except torch.OutOfMemoryError as error:
         raise ModelError(
             f"the model does not fit in the {device_bytes / GIB:.1f} GiB free on {device}; use "

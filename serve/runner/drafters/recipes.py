@@ -102,12 +102,13 @@ def _standalone(setting: Setting) -> Recipe:
         model=model,
         vocab_size=target.vocab_size,
     )
-    return recipe._replace(build=build, weights={folder: weights})
+    return recipe._replace(build=build, weights={folder: weights}, fits_graphs=model.fits_graphs)
 
 
 def _eagle(setting: Setting, is_third: bool = False) -> Recipe:
-    config, model, weights, _, shard = setting
+    config, model, weights, model_folder, shard = setting
     folder = find_draft_folder(config, may_download=False)
+    folder = None if folder == model_folder else folder
     is_real = config.load_format != "dummy"
     head, own_weights = build_head(model, weights, shard, folder, is_third, is_real)
     recipe, geometry = _size_up(setting, head.config)

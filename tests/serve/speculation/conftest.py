@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.heads import Head
+from tests.heads import Head, NextN
 from tests.models import save_model
 
 VOCAB_SIZE = 24
@@ -38,6 +38,11 @@ def pairs(tmp_path_factory):
                 return small(torch.tensor([known + drafts])).logits[0, -1]
 
             return Pair(folder, model, options | {"speculative_algorithm": "STANDALONE"}, predict)
+        if kind.startswith("nextn"):
+            deepseek = save_model(own := path.parent / "model", "deepseek", vocab_size=VOCAB_SIZE)
+            head = NextN(None if kind == "nextn-inside" else path, deepseek, own)
+            options = {"speculative_algorithm": "NEXTN"} | ({} if "inside" in kind else options)
+            return Pair(own, deepseek, options, head.predict)
         head = Head(path, kind, model)
         pair = Pair(
             folder, model, options | {"speculative_algorithm": head.algorithm}, head.predict

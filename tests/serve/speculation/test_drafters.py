@@ -33,7 +33,12 @@ def read_paths(tables, row, width):
 
 
 @pytest.mark.parametrize(
-    ("kind", "num_ranks"), [*((kind, 1) for kind in (*LAYOUTS, "standalone")), ("eagle3", 3)]
+    ("kind", "num_ranks"),
+    [
+        *((kind, 1) for kind in (*LAYOUTS, "standalone", "nextn")),
+        ("eagle3", 3),
+        ("nextn-inside", 2),
+    ],
 )
 def test_the_drafts_logits_follow_its_equations(pairs, monkeypatch, random_widths, kind, num_ranks):
     pair = pairs(kind)

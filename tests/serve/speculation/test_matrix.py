@@ -21,7 +21,7 @@ LETTERS = "abcdefghijklmnopqrstuvw"
 GRAMMAR = "start: /([a-h]{1,3}[i-w][a-w]){3,}/"
 TREE = {"speculative_num_steps": 2, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 4}
 ENGINES = {
-    "drafter": ["ngram", "standalone", "eagle", "eagle3"],
+    "drafter": ["ngram", "standalone", "eagle", "eagle3", "nextn"],
     "shape": [{"speculative_num_steps": 3}, TREE],
     "num_ranks": [1, 2],
     "disable_cuda_graph": [False, True],
@@ -91,7 +91,7 @@ def list_numbers(reply):
 
 @pytest.fixture(scope="module")
 def plain(pairs):
-    return serve_requests(Offline(pairs("ngram").folder, context_length=CONTEXT))
+    return cache(lambda folder: serve_requests(Offline(folder, context_length=CONTEXT)))
 
 
 @pytest.mark.parametrize("case", cover_pairs(ENGINES), ids=lambda case: case["drafter"])
@@ -124,7 +124,7 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, device, monk
 
     replies = serve_requests(engine)
 
-    for reply, expected in zip(replies, plain, strict=True):
+    for reply, expected in zip(replies, plain(pair.folder), strict=True):
         assert (reply.tokens, reply.finish) == (expected.tokens, expected.finish)
         assert list_numbers(reply) == pytest.approx(list_numbers(expected), abs=1e-3)
     assert max(mixed_yields) > 1
@@ -138,7 +138,8 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, device, monk
             assert ours.equal(theirs)
 
 
-def test_the_plain_outputs_reach_what_they_are_meant_to(plain):
+def test_the_plain_outputs_reach_what_they_are_meant_to(pairs, plain):
+    plain = plain(pairs("ngram").folder)
     cases = cover_pairs(REQUESTS) * 2
     assert {reply.finish.reason for reply in plain} == {"stop", "length"}
     assert any(len(reply.prompt + reply.tokens) == CONTEXT for reply in plain)
