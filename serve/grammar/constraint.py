@@ -6,20 +6,18 @@ from itertools import takewhile
 import numpy as np
 from llguidance import LLMatcher
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serve.grammar.cap import ReasoningCap, Thought
 from serve.grammar.vocabulary import Vocabulary
+from serve.request import Sampling
 
 Mask = NDArray[np.uint32]  # one row of `Masks.bits`
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    """What the choices of one prompt must keep to.
-
-    Ending is put off, for `min_tokens` or `ignore_eos`, only while the grammar has a way to go on.
-    So the sampler must not bar any token by itself, and must stop at all of `stop_tokens`.
-    """
+    """What the choices of one prompt must keep to."""
 
     vocabulary: Vocabulary
     matcher: LLMatcher | None  # at its start, where it stays
@@ -27,6 +25,15 @@ class Rules(Struct, frozen=True, kw_only=True):
     stop_tokens: frozenset[int]  # with all of the model's EOS ids, if there is a matcher
     min_tokens: int = 0
     ignores_eos: bool = False
+
+    def adapt(self, sampling: Sampling) -> Sampling:
+        """A grammar's masks put the end off themselves, and only while there is a way to go on.
+
+        If the sampler barred tokens too, none might be left.
+        """
+        if not self.matcher:
+            return sampling
+        return replace(sampling, min_tokens=0, stop_tokens=self.stop_tokens)
 
 
 class GrammarConstraint:
@@ -63,6 +70,10 @@ class GrammarConstraint:
         return list(takewhile(lambda token: token not in stops, tokens))
 
     @property
+    def may_reason(self) -> bool:
+        return self._thought is not None
+
+    @property
     def amends_masks(self) -> bool:
         rules = self.rules
         is_short = self._num_tokens < rules.min_tokens
@@ -70,8 +81,10 @@ class GrammarConstraint:
 
     def find_forced(self, path: Sequence[int]) -> int | None:
         """The token that the cap on reasoning puts after these drafts, if any."""
-        thought = self._think(path)
-        return self.rules.cap.find_forced(thought) if self.rules.cap and thought else None
+        rules, thought = self.rules, self._think(path)
+        forced = rules.cap.find_forced(thought) if rules.cap and thought else None
+        is_barred = forced in rules.stop_tokens and self._num_tokens + len(path) < rules.min_tokens
+        return None if is_barred else forced
 
     def amend(self, mask: Mask, path: Sequence[int]) -> None:
         """Apply the rules to the grammar's mask for what follows these drafts."""

@@ -17,8 +17,8 @@ from llguidance.numpy import (
     get_bitmask_shape,
 )
 
+from serve.grammar.compiler import explain_failure
 from serve.grammar.constraint import GrammarConstraint
-from serve.grammar.vocabulary import explain_failure
 from serve.plan import Ints, Masks, Tree
 
 ALL_ALLOWED = -1
@@ -52,7 +52,7 @@ def _find_chains(tree: Tree, nodes: list[int]) -> Iterator[Chain]:
     constraint = cast(GrammarConstraint, tree.constraint)
     constraint.catch_up()
     matcher = constraint.matcher
-    if constraint.has_ended or not (matcher or constraint.amends_masks):
+    if constraint.has_ended or not (matcher or constraint.may_reason):
         return
     for lead, drafts, members in _cut(tree):
         path = constraint.cut_at_stop(lead + drafts)

@@ -1,21 +1,12 @@
 """A model's tokens as llguidance sees them, and grammars compiled against them."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper
 
+from serve.grammar.compiler import compile_grammar
 from serve.text.tokenizer import Tokenizer
-
-MAX_ERROR_CHARS = 400
-# Forcing would tokenize through Python, so each of the executor's threads would wait for the GIL.
-OPTIONS = '%llguidance {"no_forcing": true}\n'
-LIMITS = LLParserLimits(verbose_errors=False)
-
-
-class GrammarError(Exception):
-    """A grammar is malformed, or too complex."""
 
 
 @dataclass
@@ -46,25 +37,11 @@ class Vocabulary:
         self._index = LLTokenizer(TokenizerWrapper(table), eos_token=sorted(eos_tokens))
         self.executor = LLExecutor()
 
-    def compile(self, lark: str) -> LLMatcher:
-        """A matcher at the start of a grammar. Takes a millisecond or more, without the GIL.
-
-        Copies of a matcher share its lexer, with its lock and its failures. So only the choices of
-        one request may be copies of each other.
-        """
-        grammar = json.dumps({"grammars": [{"lark_grammar": OPTIONS + lark}]})
-        matcher = LLMatcher(self._index, grammar, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # some grammars are found too complex only now
-        if matcher.is_error():
-            raise GrammarError(explain_failure(matcher))
-        return matcher
+    def compile(self, grammar: str) -> LLMatcher:
+        return compile_grammar(self._index, grammar)
 
     def spell(self, text: str) -> list[int]:
         """Few tokens that make up a marker."""
         if text in self.special_by_name:
             return [self.special_by_name[text]]
         return self._index.greedy_tokenize(text)
-
-
-def explain_failure(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error()[:MAX_ERROR_CHARS].split())

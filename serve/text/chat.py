@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import tokenizers
+from jinja2 import TemplateSyntaxError
 
 Json = dict[str, Any]
 # From a template's source, the messages and the tools, to the messages that it is given.
@@ -40,6 +41,13 @@ class ChatTemplate:
         """The text of the template with this name. A model's only template has every name."""
         source = self._pretrained.chat_template or ""
         return source.get(name, "") if isinstance(source, dict) else source
+
+    def check_syntax(self) -> None:
+        try:
+            self.encode([{"role": "user", "content": "Hello"}], {})
+        except TemplateError as error:  # a sound template may still refuse this conversation
+            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise TemplateError(f"line {cause.lineno}: {cause.message}") from cause
 
     def encode(
         self,

@@ -17,7 +17,6 @@ class Syntax(Struct, frozen=True):
     reasoning: Reasoning | None
     tools: Toolset | None
     streams_reasoning: bool = True
-    max_reasoning_tokens: int | None = None  # an output that still reasons then is cut off
 
     @property
     def markers(self) -> list[str]:

@@ -36,12 +36,13 @@ class StopStrings:
 class StopScanner:
     """Passes one text on up to its first stop, holding back whatever may turn out to be one."""
 
-    __slots__ = ("_stops", "held", "matched")
+    __slots__ = ("_stops", "held", "matched", "trimmed")
 
     def __init__(self, stops: StopStrings) -> None:
         self._stops = stops
         self.held = ""
         self.matched: str | None = None
+        self.trimmed = ""  # what of the match has been left out of the text
 
     def feed(self, piece: str, may_stop: bool = True) -> str:
         """The text that is now known to precede any stop."""
@@ -50,7 +51,7 @@ class StopScanner:
             return text
         if may_stop and (found := self._stops.find(text)):
             end, self.matched = found
-            self.held = ""
+            self.held, self.trimmed = "", self.matched
             return text[:end]
         end = self._stops.find_unfinished(text)
         self.held = text[end:]

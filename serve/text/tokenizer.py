@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from serve.text.chat import ChatTemplate
 
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
@@ -67,7 +69,16 @@ class Tokenizer:
         return text.encode()
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
+def make_empty_tokenizer() -> Tokenizer:
+    """One that knows no token, so that every output's text is empty."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool, template: str | None = None) -> Tokenizer:
+    """`template` replaces the model's chat template."""
     from transformers import AutoTokenizer  # a second's work, which the caller may give a thread
 
     pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -76,4 +87,5 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Tokenizer:
     # Without any files, Transformers makes up a tokenizer of the model's special tokens alone.
     if len(pretrained) <= len(pretrained.added_tokens_decoder):
         raise ValueError(f"{folder} has no tokenizer files; name a copy with --tokenizer-path")
+    pretrained.chat_template = template or pretrained.chat_template
     return Tokenizer(pretrained)

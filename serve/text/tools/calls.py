@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from serve.grammar.lark import Lark
 from serve.text.chat import Adapter
 from serve.text.parts import Kind
 from serve.text.reader import Malformed, Reader, Reading
+from serve.text.tools.spelling import Schemas
 
 NAME_LETTER = r'[^\s<>\[{"]'
 NAME = re.compile(f"{NAME_LETTER}*")
@@ -18,10 +20,11 @@ NAME = re.compile(f"{NAME_LETTER}*")
 
 class ToolFormat(Struct, frozen=True, kw_only=True):
     signature: tuple[str, ...]  # a template that has all of these uses the format
-    openers: tuple[str, ...]  # where calls begin
+    openers: tuple[str, ...]  # where calls begin, the usual one first
     first_openers: tuple[str, ...] = ()  # the same, but only before any content
     markers: tuple[str, ...] = ()  # its other words that may be special tokens
     read: Callable[[Reader, "Calls"], Reading[None]]  # from an opener, which it must read
+    spell: Callable[[Lark, Schemas], dict[str, str]]  # for each opener, the calls that follow it
     make_id: Callable[[], str] = lambda: f"call_{secrets.token_hex(12)}"
     adapt: Adapter | None = None  # for templates that do not render tools on their own
 
@@ -30,6 +33,8 @@ class Toolset(Struct, frozen=True):
     format: ToolFormat
     schemas: Mapping[str, dict[str, Any]]  # of each tool's arguments, by its name
     allows_parallel: bool = True
+    is_required: bool = False  # the turn must consist of calls
+    enforced: frozenset[str] = frozenset()  # the tools whose arguments must fit their schemas
 
 
 class EnoughCalls(Exception):

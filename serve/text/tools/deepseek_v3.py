@@ -6,9 +6,11 @@ CALL_BEGIN f SEPARATOR {...} CALL_END, from V3.1 on
 
 import json
 
+from serve.grammar.lark import Lark
 from serve.text.chat import Json, reads_tools
 from serve.text.reader import Reader, Reading
 from serve.text.tools.calls import Calls, ToolFormat, read_arguments, read_name
+from serve.text.tools.spelling import Schemas, spell_named_call
 
 CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
@@ -34,6 +36,16 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
     yield from reader.drop(CALLS_END)
 
 
+def spell(lark: Lark, schemas: Schemas) -> dict[str, str]:
+    """The model chooses its form."""
+    before, between = lark.text(f"function{SEPARATOR}"), lark.text(f"\n{FENCE}json\n")
+    fenced = spell_named_call(lark, schemas, before, between) + " " + lark.text(f"\n{FENCE}")
+    bare = spell_named_call(lark, schemas, "", lark.text(SEPARATOR))
+    call, begin = f"{lark.either([fenced, bare])} {lark.text(CALL_END)}", lark.text(CALL_BEGIN)
+    calls = rf'{call} ("\n"? {begin} {call})* {lark.text(CALLS_END)}'
+    return {CALLS_BEGIN: f"{begin} {calls}", CALL_BEGIN: calls}
+
+
 def adapt(template: str, messages: list[Json], tools: list[Json]) -> list[Json]:
     """DeepSeek's templates leave the tools out, and drop or refuse earlier calls."""
     is_fenced = FENCE in template
@@ -49,7 +61,7 @@ def adapt(template: str, messages: list[Json], tools: list[Json]) -> list[Json]:
 def _inline_calls(message: Json, is_fenced: bool) -> Json:
     functions = [call["function"] for call in message["tool_calls"]]
     calls = [(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
-    return {"role": message["role"], "content": message["content"] + _spell(calls, is_fenced)}
+    return {"role": message["role"], "content": message["content"] + _write(calls, is_fenced)}
 
 
 def _describe(tools: list[Json], is_fenced: bool) -> str:
@@ -57,12 +69,12 @@ def _describe(tools: list[Json], is_fenced: bool) -> str:
         "These tools are at your disposal:",
         *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         "To use one, write the following, with its name and a JSON object of its arguments:",
-        _spell([("NAME", "ARGUMENTS")], is_fenced),
+        _write([("NAME", "ARGUMENTS")], is_fenced),
     ]
     return "\n".join(lines)
 
 
-def _spell(calls: list[tuple[str, str]], is_fenced: bool) -> str:
+def _write(calls: list[tuple[str, str]], is_fenced: bool) -> str:
     form = f"function{SEPARATOR}%s\n{FENCE}json\n%s\n{FENCE}" if is_fenced else f"%s{SEPARATOR}%s"
     spelled = [CALL_BEGIN + form % call + CALL_END for call in calls]
     return CALLS_BEGIN + ("\n" if is_fenced else "").join(spelled) + CALLS_END
@@ -73,5 +85,6 @@ FORMAT = ToolFormat(
     openers=(CALLS_BEGIN, CALL_BEGIN),
     markers=(CALLS_END, CALL_END, SEPARATOR),
     read=read,
+    spell=spell,
     adapt=adapt,
 )

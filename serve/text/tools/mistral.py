@@ -6,8 +6,10 @@
 
 import secrets
 
+from serve.grammar.lark import Lark
 from serve.text.reader import Reader, Reading
 from serve.text.tools.calls import Calls, ToolFormat, read_arguments, read_json_call, read_name
+from serve.text.tools.spelling import Schemas, spell_json_call, spell_named_call
 
 OPENER, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 ID_LENGTH = 9  # the templates refuse any other
@@ -27,10 +29,22 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
     yield from read_arguments(reader, calls, name)
 
 
+def spell(lark: Lark, schemas: Schemas) -> dict[str, str]:
+    """The model chooses its generation."""
+    any_id = f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"
+    entry = spell_json_call(lark, schemas)
+    listed = f'" "? "[{{" {entry} (", {{" {entry})* "]"'
+    call = spell_named_call(
+        lark, schemas, "", f"({lark.text(CALL_ID)} {any_id})? {lark.text(ARGS)}"
+    )
+    return {OPENER: lark.either([listed, f"{call} ({lark.text(OPENER)} {call})*"])}
+
+
 FORMAT = ToolFormat(
     signature=(OPENER,),
     openers=(OPENER,),
     markers=(CALL_ID, ARGS),
     read=read,
+    spell=spell,
     make_id=lambda: secrets.token_hex(ID_LENGTH)[:ID_LENGTH],
 )

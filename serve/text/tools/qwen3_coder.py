@@ -15,8 +15,11 @@ from typing import Any
 
 import msgspec
 
+from serve.grammar.lark import GrammarError, Lark
+from serve.text.chat import Json
 from serve.text.reader import Reader, Reading
 from serve.text.tools.calls import Calls, ToolFormat, read_name
+from serve.text.tools.spelling import Schemas
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 FUNCTION, PARAMETER = "<function=", "<parameter="
@@ -24,6 +27,11 @@ VALUE_ENDS = ("\n</parameter>", "</parameter>")
 KEY = re.compile(r"[^>\n]*")
 # The template writes these as Python does, and so does the model.
 LITERALS = {"True": "true", "False": "false", "None": "null"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+DEFINITIONS = ("$defs", "definitions")
+# What a grammar of separate parameters can enforce of an object's schema.
+OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
+INNER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 
 
 def read(reader: Reader, calls: Calls) -> Reading[None]:
@@ -39,7 +47,12 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
         yield from reader.expect(">")
         yield from reader.skip("\n")
         calls.write(f"{separator}{_quote(key)}: ")
-        yield from _read_value(reader, calls, _list_types(_get(properties, key)))
+        schema = _get(properties, key)
+        if name in calls.tools.enforced and not _is_bare(schema):
+            yield from reader.read_until(VALUE_ENDS[0], sink=calls.write)
+        else:
+            yield from _read_value(reader, calls, _list_types(schema))
+        yield from reader.drop("</parameter>")
         separator = ", "
     calls.write("}")
     calls.end()
@@ -56,7 +69,73 @@ def _read_value(reader: Reader, calls: Calls, types: list[Any]) -> Reading[None]
         value = LITERALS.get(text.strip(), text.strip())
         is_string = value != "null" if "string" in types else not _is_json(value)
         calls.write(_quote(text) if is_string else value)
-    yield from reader.drop("</parameter>")
+
+
+def spell(lark: Lark, schemas: Schemas) -> dict[str, str]:
+    function = lark.either(
+        " ".join([lark.text(f"{name}>\n"), _spell_parameters(lark, schema)])
+        for name, schema in schemas.items()
+    )
+    call = function + " " + lark.text(f"\n{CLOSER}")
+    separator, begin = lark.text(f"\n{OPENER}\n{FUNCTION}"), lark.text(f"\n{FUNCTION}")
+    calls = f"{call} ({separator} {call})*"
+    return {OPENER: f"{begin} {calls}", FUNCTION: calls}
+
+
+def _spell_parameters(lark: Lark, schema: Json | None) -> str:
+    """They come in the schema's order, up to the end of the function."""
+    if schema is None:
+        any_parameter = rf'"{PARAMETER}" /[^>\n]+>\n/ {lark.until("</parameter>")} "\n"'
+        return f'({any_parameter})* "</function>"'
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    _check_schema(schema, properties, required)
+    definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
+    others = dict.fromkeys(required, schema.get("additionalProperties", {}))
+    parameters = []
+    for key, own in (properties | {k: v for k, v in others.items() if k not in properties}).items():
+        if not KEY.fullmatch(key):
+            raise GrammarError(f"this model's calls cannot have the parameter {key!r}")
+        value = _spell_value(lark, own, definitions, key in properties and _is_bare(own))
+        parameter = " ".join([lark.text(f"{PARAMETER}{key}>\n"), value, lark.text("\n")])
+        parameters.append(parameter if key in others else f"({parameter})?")
+    return " ".join([*parameters, '"</function>"'])
+
+
+def _check_schema(schema: Json, properties: Any, required: Any) -> None:
+    if unknown := schema.keys() - OBJECT_KEYWORDS - ANNOTATIONS:
+        raise GrammarError(f"{min(unknown)} cannot be enforced on this model's parameters")
+    if INNER_REFERENCE.search(json.dumps(schema)):
+        raise GrammarError("for this model, a $ref must point into $defs or definitions")
+    has_names = isinstance(required, list) and all(isinstance(key, str) for key in required)
+    if not (has_names and isinstance(properties, dict)):
+        raise GrammarError("properties must be an object, and required a list of names")
+
+
+def _spell_value(lark: Lark, schema: Any, definitions: Json, is_bare: bool) -> str:
+    if not is_bare:
+        used = definitions if '"$ref"' in json.dumps(schema) else {}
+        return lark.json({"allOf": [schema], **used}) + " " + lark.text(VALUE_ENDS[0])
+    if "enum" in schema:
+        return lark.either(lark.text(option + VALUE_ENDS[0]) for option in schema["enum"])
+    return lark.until("</parameter>")
+
+
+def _is_bare(schema: Any) -> bool:
+    """Whether bare text can be held to this schema. Any other value is written as JSON."""
+    if options := _get(schema, "enum"):
+        is_plain = schema.keys() - ANNOTATIONS == {"type", "enum"} and schema["type"] == "string"
+        are_words = isinstance(options, list) and all(isinstance(o, str) for o in options)
+        return is_plain and are_words and not any("<" in option for option in options)
+    return "string" in _list_types(schema) and _has_only_types(schema)
+
+
+def _has_only_types(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return False
+    keywords, options = schema.keys() - ANNOTATIONS, schema.get("anyOf")
+    if keywords == {"anyOf"} and isinstance(options, list):
+        return all(map(_has_only_types, options))
+    return keywords == {"type"} and all(t in ("string", "null") for t in _list_types(schema) if t)
 
 
 def _list_types(schema: Any) -> list[Any]:
@@ -90,4 +169,5 @@ FORMAT = ToolFormat(
     openers=(OPENER, FUNCTION),
     markers=(CLOSER,),
     read=read,
+    spell=spell,
 )

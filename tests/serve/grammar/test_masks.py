@@ -5,6 +5,7 @@ import pytest
 
 from serve.grammar.cap import ReasoningCap
 from serve.grammar.constraint import GrammarConstraint, Rules
+from serve.grammar.lark import OPTIONS
 from serve.grammar.masks import fill_masks
 from serve.plan import Tree
 from serve.text.reasoning import Reasoning, ReasoningFormat
@@ -21,7 +22,10 @@ GRAMMARS = [
 @pytest.fixture
 def constrain(vocabulary):
     def constrain(lark, stops=(), **rules):
-        matcher, stops = lark and vocabulary.compile(lark), frozenset({*EOS, *stops})
+        matcher, stops = (
+            lark and vocabulary.compile(f"{OPTIONS}\n{lark}"),
+            frozenset({*EOS, *stops}),
+        )
         return GrammarConstraint(
             Rules(vocabulary=vocabulary, matcher=matcher, stop_tokens=stops, **rules)
         )
@@ -49,9 +53,9 @@ def replay(start, tokens):
     return unpack(matcher.compute_bitmask()) if is_valid else None
 
 
-def test_every_node_has_the_mask_of_its_path(constrain, vocabulary):
+def test_every_node_has_the_mask_of_its_path(constrain):
     rng = random.Random(0)
-    rows = [(constrain(lark), vocabulary.compile(lark), []) for lark in GRAMMARS * 3]
+    rows = [(constrain(lark), constrain(lark).rules.matcher, []) for lark in GRAMMARS * 3]
     for _ in range(12):
         trees, expected = [], {}
         for index, (constraint, start, output) in enumerate(rows):
