@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from launch.process import API_KEY_VARIABLE
+from serve.config_file import read_config_file
 from serve.foreign_flags import add_foreign_flags
 
 ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
@@ -117,6 +118,8 @@ class Config:
     reasoning_parser: str | None = _model(
         None, _one_of(*REASONING_PARSERS), "the format of reasoning (default: by the template)"
     )
+    chat_template: str | None = _model(None, TEXT, "a Jinja file (default: the model's template)")
+    skip_tokenizer_init: bool = _model(False, SWITCH, "load no tokenizer; take and give token ids")
 
     host: str = _http("127.0.0.1", TEXT, "the address to listen on")
     port: int = _http(30000, PORT, "the port to listen on; 0 takes a free one")
@@ -126,7 +129,7 @@ class Config:
     admin_api_key: str | None = _http(
         None,
         TEXT,
-        f"the token for flushing and aborting everything (default: ${ADMIN_KEY_VARIABLES[0]})",
+        f"the token for what affects every client (default: ${ADMIN_KEY_VARIABLES[0]})",
         repr=False,
     )
     allowed_hosts: tuple[str, ...] = _http(
@@ -134,6 +137,10 @@ class Config:
     )
     incremental_streaming_output: bool = _http(
         False, SWITCH, "/generate streams what is new, and not everything so far"
+    )
+    stream_interval: int = _http(1, COUNT, "the tokens that a stream's event waits for")
+    allow_auto_truncate: bool = _http(
+        False, SWITCH, "cut a prompt's end, and max_tokens, to fit the context"
     )
     max_queued_requests: int | None = _http(
         None, COUNT, "refuse requests while this many wait (default: bounded by memory)"
@@ -169,6 +176,9 @@ class Config:
     )
     schedule_conservativeness: float = _scheduling(
         1.0, FACTOR, "scales the room kept for output; lower admits more and preempts more"
+    )
+    enable_priority_scheduling: bool = _scheduling(
+        False, SWITCH, "run requests with a higher priority first"
     )
     page_size: int = _scheduling(16, PAGE, "tokens in a KV page")
     disable_radix_cache: bool = _scheduling(False, SWITCH, "never reuse a prefix")
@@ -215,10 +225,12 @@ class Config:
         (0, 1), {**SHARD, "metavar": "K/N"}, "run only every Nth request, from the Kth (0 to N - 1)"
     )
 
+    config: str | None = _operation(None, TEXT, "a YAML file of options; the command line wins")
     random_seed: int | None = _operation(
         None, SEED, "fixes the seeds of requests that bring none (default: random)"
     )
     log_level: str = _operation("info", _one_of(*LOG_LEVELS), "the least severe messages to show")
+    log_requests: bool = _operation(False, SWITCH, "log each request's body, and how it ended")
     enable_metrics: bool = _operation(False, SWITCH, "serve /metrics for Prometheus")
     watchdog_timeout: float = _operation(
         300.0, SECONDS, "seconds that requests may go without progress before the job stops"
@@ -262,6 +274,11 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         groups[option.metadata["group"]].add_argument(*flags, **argument)
     add_foreign_flags(parser)
     given = vars(parser.parse_args(arguments))
+    if path := given.get("config"):
+        filed = vars(parser.parse_args(read_config_file(path, parser)))
+        given = filed | given | {"notices": filed.get("notices", []) + given.get("notices", [])}
+    if given.get("skip_tokenizer_init") and given.keys() & {"chat_template", "tokenizer_path"}:
+        parser.error("--skip-tokenizer-init excludes --chat-template and --tokenizer-path")
     if any(name.startswith("batch_") for name in given):
         if not {"batch_input", "batch_output"} <= given.keys():
             parser.error("a batch job needs both --batch-input and --batch-output")

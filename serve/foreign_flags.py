@@ -23,9 +23,10 @@ HINTS = (
     ),
     Foreign("--disable-custom-all-reduce --enable-p2p-check", "GPUs always reduce through NCCL"),
     Foreign("--max-prefill-tokens", "--chunked-prefill-size bounds a step's prompt tokens"),
-    Foreign("--schedule-policy", "requests run in order of arrival, and share any common prefix"),
+    Foreign(
+        "--schedule-policy", "requests run by priority and arrival, and share any common prefix"
+    ),
     Foreign("--radix-eviction-policy", "the least recently used pages go first"),
-    Foreign("--stream-interval", "a stream merges tokens by itself when it is behind"),
     Foreign("--skip-server-warmup", "start-up runs only the steps that serving depends on"),
     Foreign("--enable-cache-report", "usage always reports cached tokens"),
     Foreign("--decode-log-interval", "a busy server logs its activity every few seconds"),
@@ -61,16 +62,10 @@ MISSING_FEATURES = (
         "run whole replicas, whose streams advance in every step beside the prompts",
         ("null",),
     ),
-    Foreign("--enable-priority-scheduling", "give urgent traffic a server of its own"),
     Foreign(
         "--enable-deterministic-inference",
         "use a request's seed or --random-seed. The batch can still change an output by rounding",
     ),
-    Foreign("--chat-template", "give --tokenizer-path a copy of the tokenizer with that template"),
-    Foreign("--allow-auto-truncate", "shorten prompts in the client: /tokenize counts tokens"),
-    Foreign("--skip-tokenizer-init", "keep the tokenizer, send input_ids and read output_ids"),
-    Foreign("--log-requests", "prompts never reach the log. Use --enable-metrics, or a proxy"),
-    Foreign("--config", "put the file's settings on the command line"),
 )
 
 

@@ -15,13 +15,12 @@ from launch.watchdog import Pulse, Watchdog
 from launch.world import World
 from serve.activity import keep_reporting
 from serve.api.access import Access
-from serve.api.sampling import SamplingDefaults, load_sampling_defaults
+from serve.api.language import load_language, read_chat_template
 from serve.api.served import ServedModel
 from serve.api.server import HttpServer
 from serve.batch.files import BatchFiles, open_files
 from serve.batch.run import BatchRun
 from serve.config import API_KEY_VARIABLE, Config, public_settings
-from serve.download import Folders
 from serve.engine import MAX_QUEUED_BYTES, Engine
 from serve.health import Health
 from serve.loop import StepRunner, run_steps
@@ -29,7 +28,6 @@ from serve.plan import Capacity
 from serve.request import Finish
 from serve.scheduler.scheduler import Scheduler
 from serve.startup import BuildRunner, Place, Source, load, prepare
-from serve.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -54,19 +52,21 @@ class Leader:
         await self._http.start(listener)
         self._url = url = _url_of(listener)
         write_status("loading", url)
+        template = await asyncio.to_thread(read_chat_template, config.chat_template)
         batch_files = await asyncio.to_thread(open_files, config) if config.batch_input else None
 
         place, source = await prepare(config, world, watchdog)
-        stepper, (tokenizer, defaults) = await asyncio.gather(
+        vocab_size = source.config.vocab_size
+        stepper, (tokenizer, defaults, vocabulary) = await asyncio.gather(
             load(config, world, place, source, build_runner),
-            asyncio.to_thread(_load_text, source.folders, config),
+            asyncio.to_thread(load_language, config, source.folders, template, vocab_size),
         )
         self._engine = engine = _build_engine(config, stepper.runner)
         settings = public_settings(config) | {"port": listener.getsockname()[1]}
         settings |= _resolve_settings(config, world, place, source, stepper.runner.capacity)
-        name, vocab_size = settings["served_model_name"], source.config.vocab_size
+        name = settings["served_model_name"]
         model = ServedModel(
-            name, config.model_path, engine, tokenizer, vocab_size, defaults, settings
+            name, config.model_path, engine, tokenizer, vocab_size, defaults, settings, vocabulary
         )
         self._http.attach(model)
         gc.freeze()
@@ -151,18 +151,6 @@ def _url_of(listener: socket.socket) -> str:
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _load_text(folders: Folders, config: Config) -> tuple[Tokenizer, SamplingDefaults]:
-    try:
-        tokenizer = load_tokenizer(folders.tokenizer, config.trust_remote_code)
-        defaults = load_sampling_defaults(folders.model, tokenizer)
-    except (OSError, ValueError) as error:
-        detail = " ".join(str(error).split())
-        raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
-    if config.sampling_defaults == "openai":
-        return tokenizer, SamplingDefaults(eos_tokens=defaults.eos_tokens)
-    return tokenizer, defaults
 
 
 def _resolve_settings(

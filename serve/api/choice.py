@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from serve.api.job import Job, Prompt
-from serve.request import Logprobs, Output
+from serve.grammar.stop_patterns import PatternScanner
+from serve.request import Effort, Logprobs, Output
 from serve.text.detokenizer import Detokenizer
 from serve.text.output import OutputParser
 from serve.text.parts import Part
@@ -41,32 +42,37 @@ class Choice:
     def __init__(self, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
         self.index = index
         self.prompt = prompt
-        self.finish_reason: str | None = None if prompt.sampling.max_tokens else "length"
+        self.finish_reason: str | None = None
         self.matched_stop: int | str | None = None
         self.num_tokens = 0
         self.num_cached_tokens = 0
         self.num_reasoning_tokens = 0
-        self.has_news = self.finish_reason is not None
+        self.effort: Effort | None = None
+        self.prompt_logprobs: Sequence[Logprobs] = ()
+        self.has_news = False
+        self.owes_prompt = bool(prompt.echo or prompt.num_scored)  # until a stream has rendered it
         markers = job.syntax.markers if job.syntax else ()
         self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, markers)
         self._parser = OutputParser(job.syntax) if job.syntax else None
-        self._max_reasoning_tokens = job.syntax.max_reasoning_tokens if job.syntax else None
         self._scanner = StopScanner(job.stops) if job.stops else None
+        if job.stop_patterns:
+            self._scanner = PatternScanner(job.stops, job.stop_patterns)
         self._keeps_stop = job.keeps_stop
-        self._num_chars = 0
+        self._num_chars = len(prompt.echo.text) if prompt.echo else 0
         self._pieces: list[str] = []
         self._tokens: list[int] = []
         self._scores: list[Scored] | None = None if prompt.sampling.top_logprobs is None else []
 
     @property
-    def num_logprobs(self) -> int:
-        top = self.prompt.sampling.top_logprobs
-        return 0 if top is None else self.num_tokens * (1 + top)
+    def num_untaken(self) -> int:
+        return len(self._tokens)
 
     def add(self, output: Output) -> None:
         """Take in a step's tokens, up to the one that completes a stop string or the only call."""
         self.has_news = True
-        self.num_cached_tokens = output.num_cached_tokens
+        if not self.num_tokens:
+            self.num_cached_tokens, self.effort = output.num_cached_tokens, output.effort
+            self.prompt_logprobs = output.prompt_logprobs or ()
         finish = output.finish
         stop_token = output.tokens[-1] if finish and finish.reason == "stop" else None
         for position, token in enumerate(output.tokens):
@@ -111,7 +117,7 @@ class Choice:
             text = scanner.feed(text, self.num_tokens >= self.prompt.sampling.min_tokens)
             if scanner.matched:
                 self.finish_reason, self.matched_stop = "stop", scanner.matched
-                text += scanner.matched if self._keeps_stop else ""
+                text += scanner.trimmed if self._keeps_stop else ""
         if self._parser:
             self._parse(self._parser, text)
         else:
@@ -122,10 +128,6 @@ class Choice:
         parser.feed(text)
         if was_reasoning or parser.is_reasoning:
             self.num_reasoning_tokens = self.num_tokens
-            is_spent = self._max_reasoning_tokens and self.num_tokens >= self._max_reasoning_tokens
-            if is_spent and parser.is_reasoning and not self.finish_reason:
-                self.finish_reason = "length"
-                parser.feed(self._held_text)
         if self.finish_reason or parser.is_done:
             parser.finish()
             if self.finish_reason in (None, "stop"):

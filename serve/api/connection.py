@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable
+from concurrent.futures import Executor
+from typing import cast
 
 from aiohttp import HttpVersion11, web
 
@@ -9,7 +11,7 @@ from serve.api import limits
 from serve.api.choice import Choice
 from serve.api.errors import ApiError, BadField
 from serve.api.generation import Generation
-from serve.api.route import Reply
+from serve.api.route import PromptReply, Reply
 
 SSE_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -69,11 +71,14 @@ class EventStream:
     While the socket is full, news stays in the choices, and later goes out as one event for each.
     """
 
-    def __init__(self, request: web.Request, generation: Generation, reply: Reply) -> None:
+    def __init__(
+        self, request: web.Request, generation: Generation, reply: Reply, threads: Executor
+    ) -> None:
         if request.transport is None:
             raise asyncio.CancelledError  # the client has left, and cancellation is on its way
         self._request, self._generation, self._reply = request, generation, reply
         self._transport, self._protocol = request.transport, request.protocol
+        self._threads = threads
         self._is_chunked = request.version >= HttpVersion11
         self._catching_up: asyncio.Task[None] | None = None
 
@@ -82,24 +87,43 @@ class EventStream:
         if not self._is_chunked:
             response.force_close()  # the only way left to mark the end
         await _wait_for_client(self._request, _open(self._request, response))
-        self._generation.on_news = self._forward
+        is_paced = self._generation.job.stream_interval > 1
+        self._generation.on_news = self._forward_at_intervals if is_paced else self._forward
         error = await self._generation.wait()
         if self._catching_up:
             await self._catching_up
+        await self._write_prompts()
         self._write_backlog()
         self._write(self._reply.closing(self._generation.choices, error))
         return response
 
+    def _forward_at_intervals(self, choice: Choice) -> None:
+        """A choice's first and last tokens do not wait."""
+        is_due = choice.num_untaken >= min(self._generation.job.stream_interval, choice.num_tokens)
+        if is_due or choice.finish_reason:
+            self._forward(choice)
+
     def _forward(self, choice: Choice) -> None:
-        if not self._protocol.writing_paused:
+        if not (self._protocol.writing_paused or choice.owes_prompt):
             self._write(self._reply.event(choice))
         elif not self._catching_up:
             self._catching_up = asyncio.create_task(self._catch_up())
 
     async def _catch_up(self) -> None:
         await _wait_for_client(self._request, self._request.writer.drain())
+        await self._write_prompts()
         self._catching_up = None
         self._write_backlog()
+
+    async def _write_prompts(self) -> None:
+        """A prompt's logprobs are too many to render on the loop."""
+        while owing := [c for c in self._generation.choices if c.has_news and c.owes_prompt]:
+            for choice in owing:
+                if self._transport.is_closing():
+                    return
+                opening = self._threads.submit(cast(PromptReply, self._reply).opening, choice)
+                self._write(await asyncio.wrap_future(opening))
+                choice.owes_prompt = False
 
     def _write_backlog(self) -> None:
         for choice in self._generation.choices:

@@ -70,11 +70,16 @@ class Signature(Struct, omit_defaults=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def __post_init__(self) -> None:
-        if self.strict:
-            raise BadField("tools", "strict is not supported: no schema is enforced")
-
 
 class Tool(Struct, kw_only=True):
     type: Literal["function"] = "function"
     function: Signature
+
+
+class ChosenFunction(Struct):
+    name: str
+
+
+class NamedChoice(Struct, kw_only=True):
+    type: Literal["function"] = "function"
+    function: ChosenFunction

@@ -1,8 +1,12 @@
 """What a client is told when its request fails."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
+
+from serve.grammar.lark import GrammarError
+from serve.request import Unavailable
 
 
 class ApiError(Exception):
@@ -35,6 +39,16 @@ class BadField(ApiError):
 
 class SchemaViolation(BadField):
     """A field is missing or unknown, or its type or range is not the declared one."""
+
+
+@contextmanager
+def explain_grammar_errors(field: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise BadField(field, str(error)) from None
+    except Unavailable as error:
+        raise ApiError(503, str(error)) from None
 
 
 def refuse(record: object, *names: str, neutral: Mapping[str, list[Any]] | None = None) -> None:

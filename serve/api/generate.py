@@ -9,17 +9,33 @@ from msgspec.structs import replace
 
 from serve.api.errors import BadField, refuse
 from serve.api.generate_reply import GenerateReply, Style
-from serve.api.job import Job, make_job
-from serve.api.limits import MAX_CHOICES, MAX_JOB_TOKENS, MAX_RID_CHARS
+from serve.api.job import Job, make_job, name_choices
+from serve.api.limits import MAX_CHOICES, MAX_JOB_TOKENS
 from serve.api.prompts import LISTS_OF_IDS, decode_id_lists
-from serve.api.sampling import Count, SamplingFields, Seed, TopLogprobs
+from serve.api.sampling import (
+    Count,
+    Priority,
+    Rid,
+    Salt,
+    SamplingFields,
+    Scoring,
+    Seed,
+    TopLogprobs,
+)
 from serve.api.served import ServedModel
+from serve.api.structure import constrain, find_structure
+from serve.request import MAX_WATCHED_TOKENS
 
 DEFAULT_MAX_TOKENS = 128
 NULL = Raw(b"null")
 NATIVE_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+TOP_LEVEL_FIELDS = ("priority", "cache_salt", "extra_key")
+# What a job has only once, whatever its prompts.
+SHARED_FIELDS = (
+    *("n", "stop", "stop_regex", "no_stop_trim", "skip_special_tokens", "stream_interval"),
+    *TOP_LEVEL_FIELDS,
+)
 
-Rid = Annotated[str, Meta(min_length=1, max_length=MAX_RID_CHARS)]
 Prompts = Sequence[str | Sequence[int]]
 
 
@@ -29,17 +45,9 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
     min_tokens: Count | None = field(default=None, name="min_new_tokens")
     seed: Seed | None = field(default=None, name="sampling_seed")
     spaces_between_special_tokens: bool | None = None  # means nothing to a fast tokenizer
-    stream_interval: Count | None = None  # a stream merges tokens by itself when it is behind
-
     custom_params: Any = None
-    ebnf: Any = None
-    json_schema: Any = None
-    regex: Any = None
-    stop_regex: Any = None
-    structural_tag: Any = None
 
     def __post_init__(self) -> None:
-        refuse(self, "ebnf", "json_schema", "regex", "structural_tag", "stop_regex")
         refuse(self, "custom_params", "max_completion_tokens")
 
 
@@ -52,48 +60,61 @@ class GenerateBody(Struct, kw_only=True):
     return_logprob: bool | None = None
     logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
     top_logprobs_num: TopLogprobs | None = None
+    token_ids_logprob: Annotated[list[int], Meta(max_length=MAX_WATCHED_TOKENS)] | None = None
     return_text_in_logprobs: bool | None = None
+    priority: Priority | None = None
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None
 
     audio_data: Any = None
-    cache_salt: Any = None
     custom_logit_processor: Any = None
-    extra_key: Any = None
     image_data: Any = None
     input_embeds: Any = None
     lora_path: Any = None
-    priority: Any = None
     return_hidden_states: Any = None
     return_routed_experts: Any = None
     session_params: Any = None
-    token_ids_logprob: Any = None
     video_data: Any = None
 
     def __post_init__(self) -> None:
         refuse(self, "audio_data", "image_data", "video_data", "input_embeds", "lora_path")
-        refuse(self, "return_hidden_states", "return_routed_experts", "token_ids_logprob")
-        refuse(self, "cache_salt", "extra_key", "priority", "session_params")
-        refuse(self, "custom_logit_processor")
+        refuse(self, "return_hidden_states", "return_routed_experts")
+        refuse(self, "session_params", "custom_logit_processor")
+        if self.token_ids_logprob and not self.return_logprob:
+            raise BadField("token_ids_logprob", "needs return_logprob to be true")
 
     @property
     def needs_tokenizer(self) -> bool:
         return self.text is not None
 
+    @property
+    def is_slow(self) -> bool:
+        given = self.sampling_params
+        return any(p and p.has_grammar for p in (given if isinstance(given, list) else [given]))
+
     def translate(self, model: ServedModel) -> tuple[Job, GenerateReply]:
+        if self.return_text_in_logprobs:
+            model.require_text("return_text_in_logprobs")
         prompts, is_batch = self._read_prompts(model)
         if isinstance(self.sampling_params, list):
             job = self._make_mixed_job(model, prompts, self.sampling_params)
         else:
             job = self._make_job(model, prompts, self.sampling_params or SamplingParams())
-        start = self.logprob_start_len if self.return_logprob else None
-        if start is not None and any(0 <= start < len(prompt.tokens) for prompt in job.prompts):
-            raise BadField("logprob_start_len", "must be -1: prompt logprobs are not supported")
         style = Style(
             is_streamed=bool(self.stream),
             is_batch=is_batch or job.n > 1,
             is_incremental=bool(model.settings.get("incremental_streaming_output")),
             names_tokens=bool(self.return_text_in_logprobs),
         )
-        return job, GenerateReply(model.tokenizer, style, self._name_choices(job, style.is_batch))
+        job = name_choices(job, self.rid or secrets.token_hex(16), style.is_batch)
+        return job, GenerateReply(model, style, [own for _, own in job.rids])
+
+    @property
+    def _scoring(self) -> Scoring | None:
+        if not self.return_logprob:
+            return None
+        start = None if self.logprob_start_len == -1 else self.logprob_start_len
+        return Scoring(self.top_logprobs_num or 0, start, tuple(self.token_ids_logprob or ()))
 
     @property
     def _prompt_field(self) -> str:
@@ -112,17 +133,20 @@ class GenerateBody(Struct, kw_only=True):
 
     def _make_job(self, model: ServedModel, prompts: Prompts, params: SamplingParams) -> Job:
         is_unset = params.max_tokens is UNSET
+        changes = {n: value for n in TOP_LEVEL_FIELDS if (value := getattr(self, n)) is not None}
+        params = replace(params, **changes)
         try:
-            return make_job(
+            job = make_job(
                 model,
                 replace(params, max_tokens=None) if is_unset else params,
                 prompts,
                 prompt_field=self._prompt_field,
-                top_logprobs=(self.top_logprobs_num or 0) if self.return_logprob else None,
+                scoring=self._scoring,
                 default_max_tokens=DEFAULT_MAX_TOKENS if is_unset else model.engine.max_length,
             )
         except BadField as error:
             raise error.rename(NATIVE_NAMES) from None
+        return constrain(model, job, params, find_structure(params))
 
     def _make_mixed_job(
         self, model: ServedModel, prompts: Prompts, params: list[SamplingParams]
@@ -130,7 +154,7 @@ class GenerateBody(Struct, kw_only=True):
         """Each prompt has settings of its own, but for those that a job has only once."""
         if len(params) != len(prompts):
             raise BadField("sampling_params", f"a list needs {len(prompts)} entries, one a prompt")
-        for name in ("n", "stop", "no_stop_trim", "skip_special_tokens"):
+        for name in SHARED_FIELDS:
             if any(getattr(other, name) != getattr(params[0], name) for other in params):
                 raise BadField("sampling_params", f"{name} must be the same in every entry")
         if len(prompts) * (params[0].n or 1) > MAX_CHOICES:
@@ -139,14 +163,3 @@ class GenerateBody(Struct, kw_only=True):
         if sum(job.n * len(job.prompts[0].tokens) for job in jobs) > MAX_JOB_TOKENS:
             raise BadField(self._prompt_field, f"the tokens times n exceed {MAX_JOB_TOKENS}")
         return replace(jobs[0], prompts=[job.prompts[0] for job in jobs])
-
-    def _name_choices(self, job: Job, is_batch: bool) -> list[tuple[str, str]]:
-        """For each choice, the `rid` that it came under, and its own id."""
-        if isinstance(self.rid, list):
-            if len(self.rid) != len(job.prompts):
-                raise BadField("rid", f"a list needs {len(job.prompts)} entries, one a prompt")
-            rids, count, is_numbered = self.rid, job.n, job.n > 1
-        else:
-            rids = [self.rid or secrets.token_hex(16)]
-            count, is_numbered = len(job.prompts) * job.n, is_batch
-        return [(rid, f"{rid}_{i}" if is_numbered else rid) for rid in rids for i in range(count)]

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Self
 
 from serve.api.choice import Choice
-from serve.api.errors import ApiError
+from serve.api.errors import ApiError, BadField
 from serve.api.job import Job
 from serve.api.served import ServedModel
+from serve.grammar.constraint import GrammarConstraint
+from serve.grammar.lark import GrammarError
 from serve.request import Output, Request, Unavailable
 from serve.stats import RequestStats
 
@@ -22,24 +24,18 @@ FAILURE_STATUS = {"error": 500, "unavailable": 503}
 class Generation:
     """Entering submits the job's requests. Leaving, for any reason, aborts those that remain."""
 
-    def __init__(
-        self,
-        model: ServedModel,
-        job: Job,
-        rids: Sequence[tuple[str, ...]] = (),
-        stats: RequestStats | None = None,
-    ) -> None:
+    def __init__(self, model: ServedModel, job: Job, stats: RequestStats | None = None) -> None:
         prompts = (prompt for prompt in job.prompts for _ in range(job.n))
         self.choices = [Choice(i, prompt, job, model.tokenizer) for i, prompt in enumerate(prompts)]
         self.on_news: Callable[[Choice], None] | None = None  # called in the step's own callback
-        self._engine, self._n, self._rids = model.engine, job.n, rids
+        self.job, self._engine = job, model.engine
         self._stats = stats or RequestStats()
         self._running: dict[Choice, Request] = {}
         self._ended = asyncio.Event()
         self._error: ApiError | None = None
 
     def __enter__(self) -> Self:
-        requests = {c: self._make_request(c) for c in self.choices if not c.finish_reason}
+        requests = {c: self._make_request(c) for c in self.choices}
         try:
             self._engine.submit(list(requests.values()))
         except Unavailable as error:
@@ -65,9 +61,17 @@ class Generation:
                 raise error
 
     def _make_request(self, choice: Choice) -> Request:
-        deliver = partial(self._deliver, choice)
-        prompt, rids = choice.prompt, self._rids[choice.index] if self._rids else ()
-        return Request(prompt.tokens, prompt.sampling, deliver, choice.index % self._n, rids)
+        job, prompt, rules = self.job, choice.prompt, choice.prompt.rules
+        return Request(
+            prompt.tokens,
+            rules.adapt(prompt.sampling) if rules else prompt.sampling,
+            partial(self._deliver, choice),
+            choice.index % job.n,
+            job.rids[choice.index] if job.rids else (),
+            job.priority,
+            job.cache_salt,
+            GrammarConstraint(rules) if rules else None,
+        )
 
     def _deliver(self, choice: Choice, output: Output) -> None:
         if choice not in self._running:
@@ -81,6 +85,9 @@ class Generation:
             choice.add(output)
             if self.on_news:
                 self.on_news(choice)
+        except GrammarError as error:
+            self._fail(BadField("stop_regex", str(error)))
+            return
         except Exception:  # the step's other outputs are waiting behind this one
             log.exception("A request's output could not be rendered")
             self._fail(ApiError(500, "the output could not be rendered"))

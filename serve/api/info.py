@@ -7,7 +7,6 @@ from importlib import metadata
 from serve.api.served import ServedModel
 from serve.text.chat import Json
 
-WEIGHT_VERSION = "default"  # SGLang's name for the weights that a server started with
 MODEL_SETTINGS = (
     *("tokenizer_path", "model_type", "architectures", "load_format"),
     *("reasoning_parser", "tool_call_parser"),
@@ -18,25 +17,26 @@ def describe_server(model: ServedModel) -> Json:
     capacity = model.engine.scheduler.capacity
     return {
         **model.settings,
+        "model_path": model.weights.path or model.root,
         "version": _find_version(),
         "dp_size": 1,
         "vocab_size": model.vocab_size,
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "max_req_input_len": capacity.max_length - 1,
-        "internal_states": [measure_load(model)],
+        "internal_states": [measure_load(model) | _measure_speculation(model)],
     }
 
 
 def describe_model(model: ServedModel) -> Json:
     return {
         **{name: model.settings.get(name) for name in MODEL_SETTINGS},
-        "model_path": model.root,
+        "model_path": model.weights.path or model.root,
         "served_model_name": model.name,
         "is_generation": True,
         "has_image_understanding": False,
         "has_audio_understanding": False,
         "preferred_sampling_params": None,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": model.weights.version,
     }
 
 
@@ -89,6 +89,13 @@ def measure_load(model: ServedModel) -> Json:
         "num_cached_pages": pool.num_available - pool.num_free,
         "num_preemptions": scheduler.num_preemptions,
     }
+
+
+def _measure_speculation(model: ServedModel) -> Json:
+    stats = model.engine.scheduler.stats
+    if not stats.num_verifications:
+        return {}
+    return {"avg_spec_accept_length": 1 + stats.num_accepted_drafts / stats.num_verifications}
 
 
 @cache

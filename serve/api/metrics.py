@@ -59,6 +59,14 @@ class Metrics(Collector):
             ("gen_throughput", "gauge", "Output tokens a second", stats.rates.output_tokens_per_s),
             ("cache_hit_rate", "gauge", "Cached share of prompts", stats.rates.cache_hit_rate),
             ("num_retracted_requests", "counter", "Preemptions", scheduler.num_preemptions),
+            ("spec_accept_length", "gauge", "A stream's tokens a step", stats.rates.accept_length),
+            ("spec_accept_rate", "gauge", "Accepted share of drafts", stats.rates.accept_rate),
+            (
+                "spec_verify_calls",
+                "counter",
+                "Steps of speculating streams",
+                stats.num_verifications,
+            ),
             ("queue_time_seconds", "histogram", "Until admission", stats.queue_time),
         ]
         for name, kind, text, value in others:

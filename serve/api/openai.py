@@ -12,8 +12,10 @@ from msgspec.json import encode
 from serve.api.choice import Choice, Delta, Scored, count_usage
 from serve.api.errors import ApiError, refuse
 from serve.api.events import DONE, data_event
-from serve.api.sampling import SamplingFields
+from serve.api.job import Job, name_choices
+from serve.api.sampling import Rid, SamplingFields
 from serve.api.served import ServedModel
+from serve.api.structure import ResponseFormat
 from serve.text.chat import Json
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
@@ -30,6 +32,15 @@ class OpenAiFields(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+    rid: Rid | list[Rid] | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or self.response_format is not None
+
+    def name_choices(self, job: Job) -> Job:
+        return name_choices(job, self.rid, len(job.prompts) * job.n > 1) if self.rid else job
 
 
 class OpenAiBody(OpenAiFields, kw_only=True):
@@ -39,29 +50,19 @@ class OpenAiBody(OpenAiFields, kw_only=True):
 
     audio: Any = None
     best_of: Any = None
-    cache_salt: Any = None
     continue_final_message: Any = None
     custom_logit_processor: Any = None
     custom_params: Any = None
-    ebnf: Any = None
     echo: Any = None
-    extra_key: Any = None
     function_call: Any = None
     functions: Any = None
-    json_schema: Any = None
     lora_path: Any = None
     modalities: Any = None
     prediction: Any = None
-    priority: Any = None
     reasoning_effort: Any = None
-    regex: Any = None
-    response_format: Any = None
     return_hidden_states: Any = None
     return_routed_experts: Any = None
-    rid: Any = None
     session_params: Any = None
-    stop_regex: Any = None
-    structural_tag: Any = None
     suffix: Any = None
     tool_choice: Any = None
     tools: Any = None
@@ -77,7 +78,6 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
     "tool_choice": ["none", "auto"],
 }
 
@@ -91,9 +91,10 @@ class OpenAiReply(ABC):
         self.is_streamed = bool(fields.stream)
         self._tokenizer = model.tokenizer
         self._options = fields.stream_options or StreamOptions()
-        self._has_token_ids = bool(fields.return_token_ids)
+        self._has_token_ids = bool(fields.return_token_ids) or not model.has_text
+        rid = fields.rid if isinstance(fields.rid, str) else None
         self._header = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "id": rid or f"{self.id_prefix}-{secrets.token_hex(16)}",
             "object": self.chunk_object if self.is_streamed else self.whole_object,
             "created": int(time.time()),
             "model": model.name,

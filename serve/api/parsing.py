@@ -58,6 +58,9 @@ def _check_size(data: bytes, field: str) -> None:
 
 
 def _check_field_sizes(data: bytes, record: type) -> None:
+    if record is dict:
+        _check_size(data, "body")
+        return
     outline = msgspec.json.decode(data, type=_outline_of(record))
     for field, value in msgspec.structs.asdict(outline).items():
         if len(value) > 2 * MAX_JSON_VALUES:

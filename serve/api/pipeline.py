@@ -9,14 +9,12 @@ from typing import TypeVar
 from aiohttp import web
 from msgspec.json import encode
 
-from serve.api import limits
 from serve.api.connection import EventStream, read_body
-from serve.api.errors import BadField
-from serve.api.generate import NATIVE_NAMES
-from serve.api.generate_reply import GenerateReply
+from serve.api.generate import NATIVE_NAMES, GenerateBody
 from serve.api.generation import Generation
-from serve.api.job import Job
+from serve.api.job import Job, check_kept_logprobs
 from serve.api.parsing import parse
+from serve.api.request_log import RequestLog
 from serve.api.route import Body, Reply
 from serve.api.served import ServedModel
 from serve.api.tokens import DetokenizeBody, TokenizeBody
@@ -38,6 +36,7 @@ class Pipeline:
         self.stats = {is_streamed: RequestStats() for is_streamed in (False, True)}
         # Not the loop's default executor: a step's result must never queue behind a long text.
         self._threads = ThreadPoolExecutor(NUM_TEXT_THREADS, "text")
+        self._log = RequestLog()
         self._turnstile = asyncio.Semaphore(REQUESTS_PER_TURN)
 
     def close(self) -> None:
@@ -46,6 +45,7 @@ class Pipeline:
     async def convert(
         self, request: web.Request, conversion: Conversion, model: ServedModel
     ) -> web.Response:
+        model.require_text(request.path)
         data = await read_body(request)
         is_long = len(data) > MAX_INLINE_TEXT_BYTES
         body = await self._run(lambda: encode(parse(data, conversion).answer(model)), is_long)
@@ -54,15 +54,28 @@ class Pipeline:
     async def generate(
         self, request: web.Request, body_type: type[Body], model: ServedModel
     ) -> web.StreamResponse:
-        job, reply = await self._translate(await read_body(request), body_type, model)
-        rids = reply.rids if isinstance(reply, GenerateReply) else ()
-        generation = Generation(model, job, rids, self.stats[reply.is_streamed])
+        data = await read_body(request)
+        number = self._log.begin(request.path, data) if model.settings.get("log_requests") else 0
+        job, reply = await self._translate(data, body_type, model)
+        del data
+        length_field = NATIVE_NAMES["max_tokens"] if body_type is GenerateBody else "max_tokens"
+        check_kept_logprobs(job, reply.is_streamed, length_field)
+        generation = Generation(model, job, self.stats[reply.is_streamed])
+        try:
+            return await self._answer(request, generation, reply)
+        finally:
+            if number:
+                self._log.end(number, generation.choices)
+
+    async def _answer(
+        self, request: web.Request, generation: Generation, reply: Reply
+    ) -> web.StreamResponse:
         if reply.is_streamed:
             with generation:
-                return await EventStream(request, generation, reply).run()
-        _check_kept_logprobs(job, NATIVE_NAMES["max_tokens"] if rids else "max_tokens")
+                return await EventStream(request, generation, reply, self._threads).run()
         await generation.complete()
-        is_long = sum(c.num_logprobs for c in generation.choices) > MAX_INLINE_LOGPROBS
+        num_logprobs = sum(c.prompt.count_logprobs(c.num_tokens) for c in generation.choices)
+        is_long = num_logprobs > MAX_INLINE_LOGPROBS
         body = await self._run(partial(reply.whole, generation.choices), is_long)
         return web.Response(body=body, content_type="application/json")
 
@@ -73,17 +86,8 @@ class Pipeline:
             await asyncio.sleep(0)
         is_long = len(data) > MAX_INLINE_BODY_BYTES
         body = await self._run(partial(parse, data, body_type), is_long)
-        is_long |= len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
+        is_long |= body.is_slow or (len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer)
         return await self._run(partial(body.translate, model), is_long)
 
     async def _run(self, call: Callable[[], T], is_long: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(call)) if is_long else call()
-
-
-def _check_kept_logprobs(job: Job, field: str) -> None:
-    """A reply that is not streamed holds all of its logprobs until it ends."""
-    samplings = [prompt.sampling for prompt in job.prompts]
-    counts = [s.max_tokens * (1 + s.top_logprobs) for s in samplings if s.top_logprobs is not None]
-    if job.n * sum(counts) > limits.MAX_KEPT_LOGPROBS:
-        too_many = f"allows over {limits.MAX_KEPT_LOGPROBS} logprobs in one reply"
-        raise BadField(field, f"{too_many}; lower it, or stream")

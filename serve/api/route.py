@@ -22,9 +22,20 @@ class Reply(Protocol):
         """The SSE events that end a stream."""
 
 
+class PromptReply(Reply, Protocol):
+    """The reply to a job whose prompts are echoed or scored."""
+
+    def opening(self, choice: Choice) -> bytes:
+        """Render a choice's prompt, on a thread, before its first event. Returns any SSE events."""
+
+
 class Body(Protocol):
     @property
     def needs_tokenizer(self) -> bool: ...
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether translating may take long even if the body is short, as with a grammar."""
 
     def translate(self, model: ServedModel) -> tuple[Job, Reply]:
         """May run on a thread. The results must not keep the body alive: it can be large."""

@@ -9,7 +9,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from serve.api.errors import BadField
-from serve.api.limits import MAX_N, MAX_STOP_CHARS, MAX_STOP_STRINGS
+from serve.api.limits import (
+    MAX_N,
+    MAX_REGEX_CHARS,
+    MAX_RID_CHARS,
+    MAX_SALT_CHARS,
+    MAX_STOP_CHARS,
+    MAX_STOP_STRINGS,
+)
 from serve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling
 from serve.text.tokenizer import Tokenizer
 
@@ -28,6 +35,10 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.001, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Stops = StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARS)]
+Rid = Annotated[str, Meta(min_length=1, max_length=MAX_RID_CHARS)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -58,11 +69,35 @@ class SamplingFields(Struct, kw_only=True):
     presence_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_LOGIT_BIASES)] | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop: Stops | None = None
+    stop_regex: Stops | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    stream_interval: Count | None = None
+    priority: Priority | None = None
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: Annotated[str, Meta(max_length=MAX_REGEX_CHARS)] | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
+
+    @property
+    def has_grammar(self) -> bool:
+        has_schema = self.json_schema is not None
+        return bool(has_schema or self.regex or self.ebnf or self.structural_tag or self.stop_regex)
+
+
+class Scoring(Struct, frozen=True):
+    """Which logprobs a request wants, beside those of the tokens that it generates."""
+
+    num_top: int = 0
+    prompt_start: int | None = (
+        None  # the prompt's tokens from this one on; it has no logprob itself
+    )
+    watched_tokens: tuple[int, ...] = ()
 
 
 def load_sampling_defaults(model_folder: Path, tokenizer: Tokenizer) -> SamplingDefaults:
@@ -82,12 +117,13 @@ def resolve_sampling(
     defaults: SamplingDefaults,
     vocab_size: int,
     max_tokens: int,
-    top_logprobs: int | None,
+    scoring: Scoring | None,
 ) -> Sampling:
     """The settings that the engine gets, with every default filled in."""
     if (fields.min_tokens or 0) > max_tokens:
         raise BadField("min_tokens", f"exceeds the {max_tokens} tokens that may be generated")
     _check_tokens("logit_bias", fields.logit_bias or (), vocab_size)
+    _check_tokens("token_ids_logprob", scoring.watched_tokens if scoring else (), vocab_size)
     temperature = _given(fields.temperature, defaults.temperature)
     top_k = _given(fields.top_k, defaults.top_k)
     return Sampling(
@@ -103,7 +139,8 @@ def resolve_sampling(
         repetition_penalty=_given(fields.repetition_penalty, defaults.repetition_penalty),
         logit_bias=fields.logit_bias or {},
         stop_tokens=_resolve_stop_tokens(fields, defaults, vocab_size),
-        top_logprobs=top_logprobs and min(top_logprobs, vocab_size),
+        top_logprobs=min(scoring.num_top, vocab_size) if scoring else None,
+        watched_tokens=scoring.watched_tokens if scoring else (),
     )
 
 

@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from msgspec import Raw
 
-from serve.api import control, info, limits, metrics
+from serve.api import control, info, limits, metrics, weights
 from serve.api.access import Access, Address
 from serve.api.completions import CompletionBody
 from serve.api.connection import send
@@ -27,10 +27,9 @@ from serve.api.pipeline import Conversion, Pipeline
 from serve.api.route import Body
 from serve.api.served import ServedModel
 from serve.api.tokens import DetokenizeBody, TokenizeBody
-from serve.engine import Engine
 from serve.health import Health
 
-Control = Callable[[web.Request, Engine, Access], Awaitable[web.Response]]
+Control = Callable[[web.Request, ServedModel, Access], Awaitable[web.Response]]
 
 MALFORMED = HttpProcessingError, web.RequestPayloadError
 
@@ -57,6 +56,9 @@ CONTROLLING_ROUTES: dict[tuple[str, str], Control] = {
     ("POST", "/abort_request"): control.abort_request,
     ("GET", "/flush_cache"): control.flush_cache,
     ("POST", "/flush_cache"): control.flush_cache,
+    ("POST", "/pause_generation"): control.pause,
+    ("POST", "/continue_generation"): control.resume,
+    ("POST", "/update_weights_from_disk"): weights.update_weights,
 }
 
 LISTEN_BACKLOG = 16384
@@ -197,7 +199,7 @@ class HttpServer:
         }
 
     async def _control(self, act: Control, request: web.Request) -> web.Response:
-        return await act(request, self._require_model().engine, self._access)
+        return await act(request, self._require_model(), self._access)
 
     async def _convert(self, conversion: Conversion, request: web.Request) -> web.Response:
         return await self._pipeline.convert(request, conversion, self._require_model())

@@ -50,8 +50,7 @@ class TokenizeBody(Struct, kw_only=True):
     def _encode_chat(self, model: ServedModel) -> list[int]:
         """The very prompt that a chat completion with these fields would get."""
         given = {name: value for name, value in to_builtins(self).items() if value is not None}
-        job, _ = parse(encode(given | {"max_tokens": 0}), ChatBody).translate(model)
-        return job.prompts[0].tokens.tolist()
+        return parse(encode(given), ChatBody).to_turn(model, None).prompt
 
 
 class DetokenizeBody(Struct, kw_only=True):

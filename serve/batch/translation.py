@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import ApiError, BadField
-from serve.api.job import Job
+from serve.api.job import Job, check_kept_logprobs
 from serve.api.limits import MAX_BODY_BYTES
 from serve.api.parsing import parse
-from serve.api.pipeline import _check_kept_logprobs
 from serve.api.route import Reply
 from serve.api.served import ServedModel
 from serve.batch.requests import BadLine, Envelope, Line
@@ -51,5 +50,5 @@ def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]
     job, reply = parse(bytes(envelope.body), GENERATING_ROUTES[envelope.url]).translate(model)
     if reply.is_streamed:
         raise BadField("stream", "is not possible in a batch")
-    _check_kept_logprobs(job, "max_tokens")
+    check_kept_logprobs(job, reply.is_streamed, "max_tokens")
     return job, reply

@@ -94,6 +94,28 @@ def test_a_missing_feature_stops_the_launch_with_an_alternative(line, advice, ca
     assert line.split()[0] in message and advice in message
 
 
+def test_a_config_file_gives_what_the_command_line_does_not(tmp_path):
+    path = tmp_path / "server.yaml"
+    path.write_text(
+        "model-path: org/m\nport: 1\ntp_size: 2\nenable-metrics: true\nlog-requests: false\n"
+        "cuda-graph-bs: [1, 2]\njson-model-override-args: {a: 1}\nattention-backend: fa3\n"
+    )
+    line = "--model org/m --tp 2 --enable-metrics --cuda-graph-bs 1 2 --attention-backend fa3"
+    same = parse_config([*line.split(), '--json-model-override-args={"a": 1}', "--port=2"])
+    assert parse_config(["--port=2", f"--config={path}"]) == replace(same, config=str(path))
+
+
+@pytest.mark.parametrize(
+    "text", [None, "[1]", "api-key: 'secret", "port: x", "novel: 1", "config: a"]
+)
+def test_a_bad_config_file_stops_the_launch(tmp_path, capsys, text):
+    if text:
+        (tmp_path / "server.yaml").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        parse_config([f"--config={tmp_path / 'server.yaml'}"])
+    assert "secret" not in capsys.readouterr().err
+
+
 def test_help_needs_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "serve", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)

@@ -122,8 +122,11 @@ class MessageReply:
 class CountReply:
     is_streamed = False
 
+    def __init__(self, num_tokens: int) -> None:
+        self._num_tokens = num_tokens
+
     def whole(self, choices: Sequence[Choice]) -> bytes:
-        return encode({"input_tokens": len(choices[0].prompt.tokens)})
+        return encode({"input_tokens": self._num_tokens})
 
     def event(self, choice: Choice) -> bytes:
         raise NotImplementedError

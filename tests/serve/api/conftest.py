@@ -6,9 +6,11 @@ import json
 import socket
 import threading
 import time
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import openai
 import pytest
 import torch
@@ -21,6 +23,7 @@ from serve.api.served import ServedModel
 from serve.api.server import HttpServer
 from serve.channel import Channel
 from serve.engine import Engine
+from serve.grammar.vocabulary import Vocabulary
 from serve.health import Health
 from serve.loop import run_steps
 from serve.plan import Capacity, PendingStep
@@ -33,7 +36,10 @@ CAPACITY = Capacity(num_rows=8, num_pages=16384, page_size=16, max_length=65536,
 
 
 class ScriptedRunner(NullRunner):
-    """With a `script`, every request yields those tokens in a cycle. None stands for NaN logits."""
+    """With a `script`, every request yields those tokens in a cycle. None stands for NaN logits.
+
+    Where a mask bars a token, it yields the first that is allowed.
+    """
 
     def __init__(self):
         super().__init__(CAPACITY)
@@ -42,7 +48,10 @@ class ScriptedRunner(NullRunner):
         self.may_run.set()
         self._prompt_lengths = {}
 
-    def launch(self, plan):
+    def launch_layers(self, plan):
+        return super().launch_layers(plan)._replace(finish=lambda masks: self.launch(plan, masks))
+
+    def launch(self, plan, masks=((), ())):
         self._prompt_lengths.update(plan.admissions[["row", "prompt_length"]].tolist())
         rows = plan.rows[: plan.num_sampling][["row", "length", "width"]].tolist()
         positions = [length + width - self._prompt_lengths[row] for row, length, width in rows]
@@ -54,6 +63,11 @@ class ScriptedRunner(NullRunner):
             if script := self.script:
                 tokens = [script[position % len(script)] for position in positions]
                 result.tokens = [[] if token is None else [token] for token in tokens]
+            for node, bits in zip(*masks, strict=True):
+                allowed = np.unpackbits(bits.view(np.uint8), bitorder="little")
+                result.tokens[node] = [
+                    t if allowed[t] else int(allowed.argmax()) for t in result.tokens[node]
+                ]
             return result
 
         return PendingStep(self.may_run.is_set, follow_script)
@@ -85,6 +99,11 @@ class Answer(NamedTuple):
         return [json.loads(e.removeprefix(b"data: "), parse_constant=pytest.fail) for e in events]
 
 
+@cache
+def index_tokens(tokenizer):
+    return Vocabulary(tokenizer, tokenizer.backend.get_vocab_size(), {tokenizer.eos_token})
+
+
 class Live:
     def __init__(self, folder, tokenizer, is_attached=True, settings=(), **access):
         self.tokenizer = tokenizer
@@ -95,7 +114,14 @@ class Live:
         self.http = HttpServer(lambda: self.health, Access(**access))
         defaults = load_sampling_defaults(folder, tokenizer)
         self.model = ServedModel(
-            "org/smol", "root", self.engine, tokenizer, 49152, defaults, dict(settings)
+            "org/smol",
+            "root",
+            self.engine,
+            tokenizer,
+            49152,
+            defaults,
+            dict(settings),
+            index_tokens(tokenizer),
         )
         if is_attached:
             self.http.attach(self.model)
@@ -123,6 +149,8 @@ class Live:
         self.call(self.engine.drain)
         self._thread.join(10)
         assert not self._thread.is_alive(), "some request never ended"
+
+    index_tokens = staticmethod(index_tokens)
 
     def say(self, text):
         self.runner.script = self.tokenizer.encode(text)

@@ -49,9 +49,17 @@ def summarize(message):
             (USES[:1], "tool_use", None),
         ),
         (
-            "<think>a b c</think>d",
+            '<tool_call>\n{"name": "f", "arguments": {1\n</tool_call>',
+            {
+                "tools": [{"name": "f", "input_schema": {"const": {}}}],
+                "tool_choice": {"type": "any"},
+            },
+            ([("tool_use", "f", {})], "tool_use", None),
+        ),
+        (
+            "<think>a b c d",
             {"thinking": {"type": "enabled", "budget_tokens": 3}, "stop_sequences": ["bb"]},
-            ([("thinking", "a b")], "max_tokens", None),
+            ([("thinking", "a b"), ("text", " d")], "end_turn", None),
         ),
         (
             "<think>a b c</think>d e",
@@ -59,7 +67,7 @@ def summarize(message):
             ([("thinking", "a b c"), ("text", "d e")], "end_turn", None),
         ),
     ],
-    ids=["text", "empty", "length", "stop", "everything", "one call", "over budget", "in budget"],
+    ids=["text", "empty", "length", "stop", "all", "one call", "any", "over budget", "in budget"],
 )
 def test_a_stream_adds_up_to_the_whole_message(server, client, text, fields, expected):
     server.say(text + END)

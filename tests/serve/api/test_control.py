@@ -8,6 +8,7 @@ from serve.api.access import Address
 
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
 GUARDED = [("/flush_cache", None), ("/flush_cache", b""), ("/abort_request", {"abort_all": True})]
+GUARDED += [("/pause_generation", b""), ("/continue_generation", b"")]
 
 
 def begin(server, **fields):
@@ -74,5 +75,45 @@ def test_the_admin_key_is_needed_once_it_is_set(launch, path, body):
 def test_a_public_server_without_an_admin_key_only_aborts_by_name(server):
     assert server.fetch("/flush_cache").status == 200
     server.http._access = replace(server.http._access, listener=Address("0.0.0.0", 1))
-    assert [server.fetch(path, body).status for path, body in GUARDED] == [403] * 3
+    assert [server.fetch(path, body).status for path, body in GUARDED] == [403] * len(GUARDED)
     assert server.fetch("/abort_request", {"rid": "mine"}).status == 200
+
+
+@pytest.mark.parametrize("mode", [None, "retract", "in_place"])
+def test_a_pause_holds_requests_until_generation_continues(server, mode):
+    running = begin(server, text="a", rid="running")
+    assert server.fetch("/pause_generation", {"mode": mode} if mode else b"").status == 200
+    server.wait_until(lambda: server.engine.is_idle)
+    late = server.begin(max_tokens=2)
+    expected = {None: (0, 1), "retract": (0, 2), "in_place": (1, 1)}[mode]
+    server.wait_until(
+        lambda: (server.scheduler.num_running, server.scheduler.num_waiting) == expected
+    )
+    assert server.fetch("/continue_generation", b"").status == 200
+    assert server.finish(late).json["usage"]["completion_tokens"] == 2
+    running.close()
+    server.assert_unharmed()
+
+
+def test_an_update_of_the_weights_always_needs_the_admin_key(server, launch, tmp_path):
+    path, body = "/update_weights_from_disk", {"model_path": str(tmp_path)}
+    assert server.fetch(path, body).status == 403
+    assert launch(admin_key="admin").fetch(path, body).status == 401
+
+
+def test_only_an_update_that_succeeds_changes_the_version(launch, tmp_path):
+    def update(path, **fields):
+        body = {"model_path": str(path), "weight_version": "2"} | fields
+        return server.fetch("/update_weights_from_disk", body, {"Authorization": "Bearer admin"})
+
+    server = launch(admin_key="admin")
+    failure = update(tmp_path / "missing")
+    assert (failure.status, failure.json["success"]) == (400, False)
+    assert update(tmp_path, flush_cache=False).json["param"] == "flush_cache"
+    assert server.fetch("/model_info").json["weight_version"] == "default"
+    running = begin(server, text="a")
+    assert update(tmp_path, abort_all_requests=True).json["success"]
+    assert server.finish(running).json["meta_info"]["finish_reason"]["type"] == "abort"
+    info = server.fetch("/model_info").json
+    assert (info["weight_version"], info["model_path"]) == ("2", str(tmp_path))
+    assert server.fetch("/generate", {"text": "a"}).json["meta_info"]["weight_version"] == "2"

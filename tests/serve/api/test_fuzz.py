@@ -13,6 +13,7 @@ from serve.api.parsing import parse
 from serve.plan import encode
 from serve.request import Request
 from serve.scheduler.scheduler import Scheduler
+from tests.serve.api.turns import install
 
 seeded = settings(
     derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -51,8 +52,7 @@ def check(server, body_type, data):
         used = {*prompt.tokens, *sampling.logit_bias, *sampling.stop_tokens}
         assert prompt.tokens and all(0 <= token < server.model.vocab_size for token in used)
         assert len(prompt.tokens) + sampling.max_tokens <= server.engine.max_length
-        if sampling.max_tokens:
-            scheduler.add(Request(prompt.tokens, sampling, print), key=0)
+        scheduler.add(Request(prompt.tokens, sampling, print), key=0)
     if plan := scheduler.plan():
         assert encode(plan).size
 
@@ -85,6 +85,23 @@ def test_any_damage_to_the_bytes(server, body_type, start, length, patch):
 def test_any_conversation(server, conversation):
     data = json.dumps({"messages": conversation}).encode()
     check(server, GENERATING_ROUTES["/v1/chat/completions"], data)
+
+
+schema_keys = st.sampled_from(["type", "properties", "required", "enum", "anyOf", "$ref", "a"])
+schemas = st.recursive(
+    scalars | st.sampled_from(["string", "null", "#"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(schema_keys, inner),
+    max_leaves=6,
+)
+
+
+@seeded
+@given(st.dictionaries(schema_keys, schemas, max_size=1), schemas)
+def test_any_schema_of_a_required_call(server, folder, outer, inner):
+    install(server, folder, tool_call_parser="qwen3_coder")
+    function = {"name": "f", "parameters": {"properties": {"a": inner}} | outer}
+    body = MINIMAL | {"tools": [{"function": function}], "tool_choice": "required"}
+    check(server, GENERATING_ROUTES["/v1/chat/completions"], json.dumps(body).encode())
 
 
 @seeded

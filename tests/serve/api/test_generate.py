@@ -28,6 +28,7 @@ def test_a_reply(server, method):
         "cached_tokens": 0,
         "reasoning_tokens": 0,
         "weight_version": "default",
+        "num_retractions": 0,
     }
 
 
@@ -99,10 +100,10 @@ def test_logprobs_are_triples(server):
         ({"input_ids": "a"}, "input_ids"),
         ({"input_ids": [49152]}, "input_ids"),
         ({"rid": ["a", "b"]}, "rid"),
-        ({"return_logprob": True, "logprob_start_len": 0}, "logprob_start_len"),
+        ({"return_logprob": True, "token_ids_logprob": [-1]}, "token_ids_logprob"),
         ({"token_ids_logprob": [1]}, "token_ids_logprob"),
-        ({"params": {"regex": "a+"}}, "regex"),
-        ({"params": {"json_schema": "{}"}}, "json_schema"),
+        ({"params": {"regex": "[a-"}}, "regex"),
+        ({"params": {"json_schema": "{"}}, "json_schema"),
         ({"params": {"max_new_tokens": 10**6}}, "max_new_tokens"),
         ({"params": {"min_new_tokens": 129}}, "min_new_tokens"),
         ({"params": [{}, {}]}, "sampling_params"),

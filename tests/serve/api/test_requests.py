@@ -42,9 +42,8 @@ BAD_ON_BOTH = {
     "stream_options": [{"include_usage": 1}],
     "tools": [[{"type": "function"}]],
     "tool_choice": ["required"],
-    "response_format": [{"type": "json_object"}],
+    "response_format": [{"type": "yaml"}],
     "regex": ["[a-"],
-    "echo": [True],
     "best_of": [2],
 }
 BAD_ON_COMPLETIONS = {
@@ -62,6 +61,7 @@ BAD_ON_CHAT = {
         user([{"type": "text"}]), calling("{"), calling('{"a":' + "[" * 10000),
     ],
     "top_logprobs": [21, 1],
+    "echo": [True],
     "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}, []],
 }  # fmt: skip
 

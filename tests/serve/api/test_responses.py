@@ -131,10 +131,20 @@ def test_what_cannot_be_honoured_is_refused(server, client):
         ("truncation", "auto"),
         ("include", ["message.output_text.logprobs"]),
         ("n", 2),
-        ("text", {"format": {"type": "json_object"}}),
+        ("text", {"format": {"type": "json_schema"}}),
         ("tool_choice", "required"),
         ("tools", [{"type": "web_search"}]),
-        ("tools", [{"type": "function", "name": "f", "strict": True}]),
+        (
+            "tools",
+            [
+                {
+                    "type": "function",
+                    "name": "f",
+                    "strict": True,
+                    "parameters": {"items": 1, "required": 1},
+                }
+            ],
+        ),
         ("reasoning", {"effort": "high"}),
         ("max_output_tokens", 10**6),
         ("input", []),

@@ -150,12 +150,11 @@ def test_a_model_that_cannot_use_tools_names_the_remedy(server, folder, template
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("tool_choice", "required"),
-        ("tool_choice", {"type": "function", "function": {"name": "time"}}),
+        ("tool_choice", "any"),
+        ("tool_choice", {"type": "function", "function": {"name": "other"}}),
         ("tools", TOOLS * 2),
         ("tools", [{"type": "custom", "function": {"name": "f"}}]),
         ("tools", [{"function": {"name": "two words"}}]),
-        ("tools", [{"function": {"name": "f", "strict": True}}]),
         ("continue_final_message", True),
     ],
 )

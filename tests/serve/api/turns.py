@@ -70,7 +70,11 @@ def install(server, folder, template=TEMPLATE, **settings):
     pretrained, server.tokenizer = load_marked_tokenizer(folder)
     pretrained.chat_template = template
     server.model = dataclasses.replace(
-        server.model, tokenizer=server.tokenizer, vocab_size=len(pretrained), settings=settings
+        server.model,
+        tokenizer=server.tokenizer,
+        vocab_size=len(pretrained),
+        settings=settings,
+        vocabulary=server.index_tokens(server.tokenizer),
     )
     server.http.attach(server.model)
 
