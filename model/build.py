@@ -9,6 +9,7 @@ from model.batch import Batch
 from model.config import ModelConfig
 from model.errors import ModelError
 from model.families import FAMILIES
+from model.families.generic.decoder import GenericDecoder
 from model.layers.vocabulary import Vocabulary
 from model.sharding import Shard
 from model.weights import Weights
@@ -35,7 +36,8 @@ def start_weights(config: ModelConfig, device: torch.device) -> Weights:
 
 
 def build_model(weights: Weights, config: ModelConfig, shard: Shard) -> Model:
-    model: Model = FAMILIES[config.architecture].decoder(weights, config, shard)
+    decoder = GenericDecoder if config.is_generic else FAMILIES[config.architecture].decoder
+    model: Model = decoder(weights, config, shard)
     return model
 
 
@@ -53,6 +55,10 @@ def find_geometry(config: ModelConfig, shard: Shard, page_size: int, max_width: 
 
 def count_activations(config: ModelConfig, geometry: Geometry, shard: Shard) -> int:
     """An upper bound on the values that one token has alive at once in a layer."""
+    if config.is_generic:  # unfused, in part in float32, and perhaps copied for each expert
+        num_copies = getattr(config.source, "num_experts_per_tok", None) or 1
+        widths = config.mlp_size + config.hidden_size + config.num_heads * config.head_dim
+        return 8 * widths + 4 * num_copies * (config.mlp_size + config.hidden_size)
     attention = 5 * geometry.num_heads * geometry.head_dim
     if latent := config.variant.latent:  # a long chunk has absorbed heads and expanded ones
         expanded = 2 * (latent.content_dim + latent.value_dim) + latent.rotary_dim

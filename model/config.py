@@ -1,8 +1,5 @@
 """A checkpoint's config.json, checked and reduced to what the layers need."""
 
-import json
-from collections.abc import Collection
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +9,20 @@ import torch
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.quantization import Quantization, find_quantization
+from model.source import choose_max_length, parse_fields, read_fields
 from model.variant import Mixture, Variant
 
 TORCH_DTYPES = {"half": torch.float16, "float": torch.float32} | {
     name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
-LAYER_FIELDS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     architecture: str
+    is_generic: bool = False  # whether it runs on Transformers' layers, not on ours
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -36,6 +34,7 @@ class ModelConfig:
     variant: Variant
     embedding_name: str
     head_name: str  # the same name, where the two are tied
+    unstored_prefix: str = ""  # that the checkpoint leaves off its tensors' names
     max_length: int
     dtype: torch.dtype
     quantization: Quantization | None
@@ -60,34 +59,36 @@ def load_model_config(
     ep_size: int = 1,
 ) -> ModelConfig:
     from model.families import FAMILIES  # whose layers import this module
+    from model.families.generic.trial import try_model
 
-    fields = _read_fields(folder / "config.json", overrides or {})
-    architecture = _find_architecture(fields, FAMILIES)
-    family = FAMILIES[architecture]
-    source = _parse(fields, family.model_type)
-    _refuse_unsupported(source)
-    variant = family.describe(source)
-    _check_experts(variant.mixture, architecture, ep_size)
+    fields = read_fields(folder / "config.json", overrides or {})
+    names = [*map(str, fields.get("architectures") or [])]
+    if not names:
+        raise ModelError("config.json names no architectures; it must be a Transformers checkpoint")
+    architecture = next((name for name in names if name in FAMILIES), names[0])
+    family = FAMILIES.get(architecture)
+    source = parse_fields(fields, family.model_type if family else None, folder, trust_remote_code)
+    if family:
+        _refuse_unsupported(source)
+        layers = _read_own_layers(source, family.describe(source))
+    elif quantization or fields.get("quantization_config") or ep_size > 1:
+        raise ModelError(
+            f"quantized weights and --ep-size are not supported for {architecture}, but only for "
+            f"{', '.join(FAMILIES)}"
+        )
+    else:
+        layers = try_model(source, architecture, context_length)
+    _check_experts(layers["variant"].mixture, architecture, ep_size)
     saved_dtype = torch.bfloat16 if source.dtype == torch.bfloat16 else torch.float16
     return ModelConfig(
         architecture=architecture,
-        vocab_size=source.vocab_size,
-        hidden_size=source.hidden_size,
-        mlp_size=source.intermediate_size,
-        num_heads=source.num_attention_heads,
-        num_kv_heads=1 if variant.latent else source.num_key_value_heads,
-        head_dim=getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads,
-        norm_eps=source.rms_norm_eps,
-        windows=_find_windows(source, variant),
-        variant=variant,
-        embedding_name=EMBEDDING,
-        head_name=EMBEDDING if source.tie_word_embeddings else HEAD,
-        max_length=_choose_max_length(source, context_length),
+        max_length=choose_max_length(source, context_length),
         dtype=saved_dtype if dtype == "auto" else TORCH_DTYPES[dtype],
         quantization=find_quantization(fields, quantization),
         has_fp8_cache=kv_cache_dtype == "fp8_e4m3",
         ep_size=ep_size,
         source=source,
+        **layers,
     )
 
 
@@ -98,57 +99,40 @@ def widen_for_cpu(config: ModelConfig) -> ModelConfig:
 
 
 def check_tie(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """A tied matrix may be stored under either name, and a fine-tune may have untied the two."""
+    """A tied matrix may be stored under either name, and a fine-tune may have untied the two.
+
+    A checkpoint that was saved without its head, as GPT-2's was, has shorter names too.
+    """
+    prefix, _, embedding = config.embedding_name.partition(".")
+    if config.is_generic and embedding in checkpoint:
+        config = replace(config, unstored_prefix=f"{prefix}.")
+    else:
+        embedding = config.embedding_name
     if config.head_name != config.embedding_name or HEAD not in checkpoint:
         return config
-    if EMBEDDING not in checkpoint:
+    if embedding not in checkpoint:
         return replace(config, embedding_name=HEAD, head_name=HEAD)
     shape = config.vocab_size, config.hidden_size
-    return (
-        config if checkpoint.are_equal(HEAD, EMBEDDING, shape) else replace(config, head_name=HEAD)
-    )
+    is_tied = checkpoint.are_equal(HEAD, embedding, shape)
+    return config if is_tied else replace(config, head_name=HEAD)
 
 
-def _read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
-    try:
-        fields = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(
-            f"cannot read {path} ({error}); the model must be a Transformers checkpoint"
-        ) from error
-    if overrides.keys() & LAYER_FIELDS:  # Transformers derives the types from these again
-        fields.pop("layer_types", None)
-    # Both generations of RoPE's names in the older form, so that an override replaces its part.
-    merged: dict[str, Any] = {}
-    for layer in (fields, deepcopy(overrides)):  # Transformers writes into what it is given
-        rope = layer.pop("rope_parameters", None) or {}
-        if "rope_theta" in rope:
-            merged["rope_theta"] = rope.pop("rope_theta")
-        merged |= ({"rope_scaling": rope} if rope else {}) | layer
-    return merged
-
-
-def _find_architecture(fields: dict[str, Any], known: Collection[str]) -> str:
-    names = fields.get("architectures") or []
-    for name in names:
-        if name in known:
-            return str(name)
-    raise ModelError(
-        f"the architecture {', '.join(map(str, names)) or '(none named in config.json)'} is not "
-        f"supported; the supported ones are {', '.join(known)}"
-    )
-
-
-def _parse(fields: dict[str, Any], model_type: str) -> Any:
-    """With Transformers' own class, so that code which came with the checkpoint is not needed."""
-    from transformers import CONFIG_MAPPING
-
-    named = fields.get("model_type")
-    try:
-        kind = CONFIG_MAPPING[named if named in CONFIG_MAPPING else model_type]
-        return kind.from_dict(deepcopy(fields))
-    except Exception as error:  # Transformers' validators raise many kinds
-        raise ModelError(f"the model's config.json is not valid: {error}") from error
+def _read_own_layers(source: Any, variant: Variant) -> dict[str, Any]:
+    """The fields of a `ModelConfig` that describe the layers."""
+    head_dim = getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads
+    return {
+        "vocab_size": source.vocab_size,
+        "hidden_size": source.hidden_size,
+        "mlp_size": source.intermediate_size,
+        "num_heads": source.num_attention_heads,
+        "num_kv_heads": 1 if variant.latent else source.num_key_value_heads,
+        "head_dim": head_dim,
+        "norm_eps": source.rms_norm_eps,
+        "windows": _find_windows(source, variant),
+        "variant": variant,
+        "embedding_name": EMBEDDING,
+        "head_name": EMBEDDING if source.tie_word_embeddings else HEAD,
+    }
 
 
 def _check_experts(mixture: Mixture | None, architecture: str, ep_size: int) -> None:
@@ -182,17 +166,3 @@ def _find_windows(source: Any, variant: Variant) -> tuple[int, ...]:
     window = (source.sliding_window or 0) if variant.may_slide else 0
     kinds = getattr(source, "layer_types", None) or ["sliding_attention"] * source.num_hidden_layers
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
-
-
-def _choose_max_length(source: Any, context_length: int | None) -> int:
-    rope, longest = source.rope_parameters, source.max_position_embeddings
-    # Dynamic scaling gets no more: past this length it would change the angles of cached keys.
-    if rope["rope_type"] in ("linear", "yarn"):
-        trained = rope.get("original_max_position_embeddings") or longest
-        longest = max(longest, int(trained * (rope.get("factor") or 1)))
-    if context_length and context_length > longest:
-        raise ModelError(
-            f"--context-length {context_length} is above the model's {longest}; "
-            "to go further, set rope_scaling with --json-model-override-args"
-        )
-    return int(context_length or longest)

@@ -84,6 +84,14 @@ FAMILIES = {
         | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
         | {"n_shared_experts": 2, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-2},
     ),
+    # These run on Transformers' layers.
+    "phi": ("Phi", {}),
+    "gemma3": (
+        "Gemma3Text",
+        {"head_dim": 20, "sliding_window": 24, "final_logit_softcapping": 5.0}
+        | {"layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 64},
+    ),
+    "qwen2-moe": ("Qwen2Moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
 }
 
 
@@ -96,7 +104,7 @@ def save_model(folder, family, device="cpu", dtype=torch.float32, **fields):
     config = getattr(transformers, f"{name}Config")(**SMALL | own_fields | fields)
     torch.manual_seed(0)
     with torch.device(device):
-        model = getattr(transformers, f"{name}ForCausalLM")(config).eval().requires_grad_(False)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for weight_name, weight in model.named_parameters():
         if weight.dim() >= 2:
             weight.normal_(std=1.5 * weight.shape[-1] ** -0.5)

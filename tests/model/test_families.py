@@ -42,7 +42,15 @@ def test_experts_on_several_ranks(tmp_path, family, num_ranks, ep_size):
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
 
 
-@pytest.mark.parametrize("family", ["deepseek"])
+@pytest.mark.parametrize("family", ["phi", "gemma3", "qwen2-moe"])
+@pytest.mark.parametrize("num_ranks", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_transformers_layers_on_several_ranks(tmp_path, family, num_ranks):
+    reference = save_model(tmp_path, family)
+    _, replies = generate_with_chunks_and_cache_hits(tmp_path, num_ranks=num_ranks)
+    assert max(worst_error(reference, reply) for reply in replies) < 2e-4
+
+
+@pytest.mark.parametrize("family", ["deepseek", "gemma3"])
 def test_trees_of_drafts(device, random_widths, tmp_path, family):
     reference = save_model(tmp_path, family)
     prompts = random_prompts([1, 40])
@@ -56,7 +64,7 @@ def test_trees_of_drafts(device, random_widths, tmp_path, family):
     assert max(worst_error(reference, reply) for reply in replies) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["deepseek"])
+@pytest.mark.parametrize("family", ["deepseek", "gemma3"])
 def test_a_tap_gets_the_stream_that_enters_its_layer(tmp_path, monkeypatch, family):
     reference, (prompt,) = save_model(tmp_path, family), random_prompts([9])
     engine, taps = Offline(tmp_path), {layer: torch.empty(9, 96) for layer in (0, 1)}
@@ -69,7 +77,7 @@ def test_a_tap_gets_the_stream_that_enters_its_layer(tmp_path, monkeypatch, fami
         torch.testing.assert_close(tap, expected[layer][0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "deepseek"])
+@pytest.mark.parametrize("family", ["qwen2", "deepseek", "phi"])
 def test_bfloat16_is_close(tmp_path, family):
     fields = {"first_k_dense_replace": 2} if family == "deepseek" else {}  # no choices to flip
     reference = save_model(tmp_path, family, dtype=torch.bfloat16, **fields)

@@ -14,6 +14,7 @@ from tests.offline import Offline, greedy, random_prompts
     ("family", "fields", "kv_cache_dtype", "tolerance"),
     [
         ("deepseek", {"first_k_dense_replace": 0}, "auto", 0.05),
+        pytest.param("phi", {}, "auto", 0.05, marks=pytest.mark.slow),
         pytest.param("qwen3-moe", {}, "auto", 0.05, marks=pytest.mark.slow),
         pytest.param("deepseek", {}, "fp8_e4m3", 0.7, marks=pytest.mark.slow),
         pytest.param("qwen3", {}, "fp8_e4m3", 0.7, marks=pytest.mark.slow),

@@ -1,0 +1,1 @@
+"""Any other decoder: Transformers' own modelling code, around our attention and our cache."""

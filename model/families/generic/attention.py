@@ -1,0 +1,64 @@
+"""Our attention behind Transformers' attention interface."""
+
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model.batch import Batch
+from model.sharding import Shard
+from ops.rope import rotate_and_store
+
+IMPLEMENTATION = "lockstep"
+# A step cannot travel as an argument: not every model hands unknown ones down to its attention.
+current_step: ContextVar["Step"] = ContextVar("current_step")
+
+
+class Heads(NamedTuple):
+    """What a model's layers ask of attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # narrower heads are padded to this
+    windows: tuple[int, ...]
+
+
+class Step:
+    """One pass through the layers. They take their places in the cache in the order they attend."""
+
+    def __init__(self, batch: Batch, heads: Heads, shard: Shard) -> None:
+        self.batch, self._heads, self._shard = batch, heads, shard
+        self._layers = enumerate(heads.windows)
+        own, own_kv = shard.heads(heads.num_heads, heads.num_kv_heads)
+        self._own, self._own_kv = slice(own.start, own.stop), slice(own_kv.start, own_kv.stop)
+        # The model has dealt with positions, so the kernel that stores keys turns them by no angle.
+        self._no_angle = torch.zeros((1, 2, heads.head_dim // 2), device=batch.cache.device)
+        self._no_angle[:, 0] = 1
+        self._places = batch.places._replace(position=torch.zeros_like(batch.places.position))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Of all heads, [num_tokens, num_heads, *]. This rank attends with its share of them."""
+        (layer, window), head_dim = next(self._layers), self._heads.head_dim
+        cache, value_dim = self.batch.cache[layer], value.shape[2]
+        own = (
+            query[:, self._own] * (scale * head_dim**0.5),
+            key[:, self._own_kv],
+            value[:, self._own_kv],
+        )
+        padded = [F.pad(heads.to(value.dtype), (0, head_dim - heads.shape[2])) for heads in own]
+        parts = torch.cat(padded, dim=1).flatten(1)[None].contiguous()
+        queries = rotate_and_store(parts, None, self._no_angle, self._places, cache, value.dtype)
+        outputs = value.new_zeros((*query.shape[:2], value_dim))
+        outputs[:, self._own] = self.batch.attend(queries, cache, window)[..., :value_dim]
+        return self._shard.all_reduce(outputs)
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """As Transformers calls it: [1, num_heads, num_tokens, *] to [1, num_tokens, num_heads, *]."""
+    scale = options.get("scaling") or query.shape[3] ** -0.5
+    query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+    return current_step.get().attend(query, key, value, scale)[None], None
