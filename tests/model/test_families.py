@@ -29,7 +29,9 @@ def test_matches_transformers_with_chunks_and_cache_hits(family, tmp_path):
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
     (last,) = engine.generate([replies[-1].prompt], greedy(1))
     expected = reference_logprobs(reference, last.prompt, last.tokens)
-    torch.testing.assert_close(engine.runner.logits[:1].log_softmax(1), expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        engine.runner.sampler.logits[:1].log_softmax(1), expected, atol=2e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("family", MIXTURES)
