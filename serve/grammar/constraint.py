@@ -52,16 +52,17 @@ class GrammarConstraint:
     def advance(self, tokens: list[int]) -> None:
         self._pending += tokens
 
-    def catch_up(self) -> None:
+    def catch_up(self) -> list[int]:
+        """Returns the tokens that the matcher has yet to consume."""
         tokens = self.cut_at_stop(self._pending)
         self.has_ended |= len(tokens) < len(self._pending)
         self._pending = []
         if self.has_ended:
-            return
+            return []
         self._num_tokens += len(tokens)
-        self._thought = self._think(tokens)
-        if self.matcher and tokens:
-            self.matcher.consume_tokens(tokens)
+        if self._thought:
+            self._thought = self._think(tokens)
+        return tokens
 
     def cut_at_stop(self, tokens: list[int]) -> list[int]:
         stops = self.rules.stop_tokens

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import (
+    consume_token_par,
     fill_next_token_bitmask_par,
     fill_next_token_bitmask_par_with_draft_tokens,
     get_bitmask_shape,
@@ -38,19 +39,27 @@ def fill_masks(trees: Sequence[Tree]) -> Masks:
 
     Nodes are left out if they cannot be reached, follow the output's end, or may take any token.
     """
+    constraints = [cast(GrammarConstraint, tree.constraint) for tree in trees]
+    vocabulary = constraints[0].rules.vocabulary
+    _consume(vocabulary.executor, [(c.matcher, c.catch_up()) for c in constraints])
     nodes: list[int] = []
     chains_by_tree = [list(_find_chains(tree, nodes)) for tree in trees]
-    vocabulary = cast(GrammarConstraint, trees[0].constraint).rules.vocabulary
     bits = np.empty(get_bitmask_shape(len(nodes), vocabulary.size), np.int32)
     for round in zip_longest(*chains_by_tree):
         _fill_round(vocabulary.executor, [chain for chain in round if chain], bits)
     return Masks(np.array(nodes, np.int32), bits)
 
 
+def _consume(executor: LLExecutor, feeds: list[tuple[LLMatcher | None, list[int]]]) -> None:
+    depth = 0
+    while pairs := [(m, tokens[depth]) for m, tokens in feeds if m and depth < len(tokens)]:
+        consume_token_par(executor, pairs)
+        depth += 1
+
+
 def _find_chains(tree: Tree, nodes: list[int]) -> Iterator[Chain]:
     """Cover the nodes that need a mask, and append them to `nodes`."""
     constraint = cast(GrammarConstraint, tree.constraint)
-    constraint.catch_up()
     matcher = constraint.matcher
     if constraint.has_ended or not (matcher or constraint.may_reason):
         return
@@ -87,15 +96,13 @@ def _cut(tree: Tree) -> list[tuple[list[int], list[int], Sequence[int]]]:
 
 def _fill_round(executor: LLExecutor, chains: list[Chain], bits: Ints) -> None:
     """No two of the chains have the same matcher."""
+    _consume(executor, [(chain.constraint.matcher, chain.lead) for chain in chains if chain.lead])
     single: list[tuple[LLMatcher, int]] = []
     drafted: list[tuple[LLMatcher, int, list[int]]] = []
-    for constraint, first_row, lead, drafts in chains:
+    for constraint, first_row, _, drafts in chains:
         if not (matcher := constraint.matcher):
             bits[first_row] = ALL_ALLOWED
-            continue
-        if lead:
-            matcher.consume_tokens(lead)
-        if drafts:
+        elif drafts:
             drafted.append((matcher, first_row, drafts))
         else:
             single.append((matcher, first_row))
