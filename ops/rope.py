@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ops.attention.interface import FP8
 from ops.dispatch import accelerated
 from ops.norm import sum_parts
+from ops.quantized import FP8
 from ops.tables import Places
 
 FP8_MAX = torch.finfo(FP8).max

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ops.quantized import FP8
 from ops.tables import Places
 
 Ints = NDArray[np.int32]
-FP8 = torch.float8_e4m3fn
 
 # (queries, cache, window) to outputs: [num_tokens, num_heads, head_dim] to the same with value_dim.
 # The cache is one layer's part of `Geometry.new_cache`. A token sees `window` positions; all for 0.

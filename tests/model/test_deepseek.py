@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model.build import find_geometry
+from model.build import build_model, find_geometry, start_weights
 from model.config import load_model_config
 from model.sharding import Shard
 from ops.attention import latent
@@ -25,7 +25,6 @@ AUTO_MAP = {
 @pytest.mark.parametrize("architecture", ["DeepseekV3ForCausalLM", "DeepseekV3ForCausalLMNextN"])
 def test_the_published_config_is_understood(tmp_path, architecture):
     fields = PUBLISHED | {"architectures": [architecture], "auto_map": AUTO_MAP}
-    del fields["quantization_config"]
     (tmp_path / "config.json").write_text(json.dumps(fields))
 
     config = load_model_config(tmp_path, trust_remote_code=True)
@@ -34,6 +33,14 @@ def test_the_published_config_is_understood(tmp_path, architecture):
     assert (geometry.num_heads, geometry.slot_bytes, config.max_length) == (16, 1152, 163840)
     assert geometry.scale == pytest.approx(0.135234, abs=1e-6)
     assert config.variant.mixture.layers == set(range(3, 61))
+
+
+def test_a_rank_of_eight_holds_what_the_manual_says(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED))
+    config = load_model_config(tmp_path)
+    weights = start_weights(config, torch.device("meta"))
+    build_model(weights, config, Shard(0, 8))
+    assert weights.num_bytes / 2**30 == pytest.approx(79.4, abs=0.05)
 
 
 def test_neither_remote_code_nor_the_draft_layer_is_touched(tmp_path):

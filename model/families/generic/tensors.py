@@ -15,14 +15,14 @@ def find_stored(model: Any) -> dict[str, list[Slice]]:
     """For each tensor, the stored ones that make it when put one below the other.
 
     Transformers renames some tensors as it loads them, and stacks the experts. To learn how, it is
-    asked to save stand-ins that hold nothing but the numbers of their rows.
+    asked to save stand-ins that have two columns, and a number of its own in every place.
     """
     from transformers.core_model_loading import revert_weight_conversion
 
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     probes, owners, start = {}, {}, 0
     for name, shape in shapes.items():
-        probe = torch.empty((*shape[:-1], 1) if len(shape) > 1 else shape, dtype=torch.int32)
+        probe = torch.empty((*shape[:-1], 2) if len(shape) > 1 else shape, dtype=torch.int32)
         probes[name] = probe.copy_(torch.arange(start, start + probe.numel()).view(probe.shape))
         owners[start], start = name, start + probe.numel()
     saved = revert_weight_conversion(model, probes).items()
@@ -32,10 +32,11 @@ def find_stored(model: Any) -> dict[str, list[Slice]]:
     for name, rows in sorted(saved, key=lambda item: item[1].flatten()[:1].tolist()):
         owner = owners.get(start, owner)
         expected = torch.arange(start, start + rows.numel(), dtype=torch.int32)
-        if not (rows.dim() and rows.equal(expected[:, None] if shapes[owner][1:] else expected)):
+        is_plain = rows.dim() > 0 and rows.shape[1:] == ((2,) if shapes[owner][1:] else ())
+        if not (is_plain and rows.flatten().equal(expected)):
             raise ModelError(f"its tensor {name} is not stored as plain rows of a matrix")
         stored.setdefault(owner, []).append(Slice(name, (len(rows), *shapes[owner][1:][-1:])))
-        start += len(rows)
+        start += rows.numel()
     if unmatched := shapes.keys() - stored.keys():
         raise ModelError(f"its tensor {min(unmatched)} is stored as a part of another")
     return stored
