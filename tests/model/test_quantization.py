@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,11 +10,13 @@ from model import targets
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.layers.experts import Experts, SharedExpert
+from model.layers.linear import OutputSplitLinear, Projection
 from model.quantization import find_quantization
 from model.sharding import Shard
 from model.weights import Slice, Weights
+from ops import dispatch
 from ops.quantized import Quantized, dequantize
-from tests.models import save_model, worst_error
+from tests.models import WIDE, save_model, worst_error
 from tests.offline import CPU, Offline, greedy, random_prompts
 from tests.quantized import AWQ, FORMATS, FP8, compressed, gptq, pack_tensors, quantize_folder
 
@@ -29,6 +33,11 @@ def store(folder, name, tensors, **changes):
     fields, flag = ({}, "fp8") if name == AT_LOAD else ({"quantization_config": settings}, None)
     weights = Weights(torch.float32, CPU, find_quantization(fields, flag))
     return weights, Checkpoint(folder), meanings
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def random_matrices(*names, shape=SHAPE):
@@ -61,21 +70,48 @@ def test_any_slices_load_exactly_and_load_again(name, tmp_path, monkeypatch):
         assert name == AT_LOAD or plain.equal(expected)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def worst_error_on_ranks(name, folder, family, options=None, **fields):
+    """On one rank and on three."""
+    plain, small = folder / "plain", folder / "small"
+    save_model(plain, family, **fields)
+    if name == AT_LOAD:
+        shutil.copytree(plain, small)
+        options = {"quantization": "fp8", **(options or {})}
+    packed = folder / "unused" if name == AT_LOAD else small
+    quantize_folder(plain, packed, *FORMATS["fp8-block" if name == AT_LOAD else name])
+    reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    engines = (Offline(small, num_ranks=count, **options or {}) for count in (1, 3))
+    replies = [engine.generate(random_prompts([12]), greedy(2))[0] for engine in engines]
+    shutil.rmtree(folder)
+    return max(worst_error(reference, reply) for reply in replies)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, AT_LOAD])
 def test_a_model_matches_its_dequantized_reference(name, tmp_path):
-    save_model(tmp_path / "plain", "llama-biases", hidden_size=144)
-    quantize_folder(tmp_path / "plain", tmp_path / "small", *FORMATS[name])
-    reference = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
-    replies = Offline(tmp_path / "small").generate(random_prompts([3, 40]), greedy(4))
-    assert max(worst_error(reference, reply) for reply in replies) < 2e-4
+    """Heads of 24 put the ranks' edges inside blocks."""
+    assert worst_error_on_ranks(name, tmp_path, "llama-biases", hidden_size=144) < 2e-4
 
 
-def test_the_flag_quantizes_the_layers_and_leaves_the_head(tmp_path):
-    save_model(tmp_path / "plain", "qwen2", hidden_size=144)
-    engine = Offline(tmp_path / "plain", quantization="fp8")
-    quantize_folder(tmp_path / "plain", tmp_path / "small", *FORMATS["fp8-block"])
-    (reply,) = engine.generate(random_prompts([9]), greedy(4))
-    assert worst_error(AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), reply) < 2e-4
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*FORMATS, AT_LOAD])
+def test_a_layer_of_qwen_7b_matches_its_dequantized_reference(name, tmp_path):
+    fields = WIDE | {"num_hidden_layers": 1, "vocab_size": 320, "dtype": torch.bfloat16}
+    options = {"chunked_prefill_size": 16, "max_running_requests": 2}
+    assert worst_error_on_ranks(name, tmp_path, "qwen2", options, **fields) < 5e-4
+
+
+def test_the_kernels_read_what_was_loaded(kernel_device, monkeypatch, tmp_path):
+    for name in ("fp8-block", "gptq-v2-reordered"):
+        empty, checkpoint, meanings = store(tmp_path / name, name, random_matrices("a", "b"))
+        weights = Weights(torch.half, kernel_device, empty.quantization)
+        shares = [Projection("a", 328, range(64, 160)), Projection("b", 328, range(232, 328))]
+        layer = OutputSplitLinear(weights, shares, 416, has_bias=False)
+        weights.load(checkpoint, False)
+        monkeypatch.setattr(dispatch, "uses_kernels", lambda _: True)
+        hidden = (torch.randn(3, 416) / 20).half()
+        matrix = torch.cat([meanings[f"{module}.weight"][own] for module, _, own in shares])
+        got = layer(hidden.to(kernel_device)).sum(0).float().cpu()
+        torch.testing.assert_close(got, hidden.float() @ matrix.T, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "awq", "gptq-v2-reordered", AT_LOAD])
