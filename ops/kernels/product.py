@@ -56,7 +56,7 @@ def multiply(
     num_tiles = len(routes.tiles) if routes else triton.cdiv(num_rows, tile.num_rows)
     launch(
         _tile_product, (triton.cdiv(height, tile.num_outputs), num_tiles, tile.num_parts),
-        hidden, *tensors, bias, outputs, *(routes or (None, None)),
+        hidden.contiguous(), *tensors, bias, outputs, *(routes or (None, None)),
         num_rows, num_rows // len(hidden), width, num_inputs, *layout,
         tile.num_rows, tile.num_outputs, tile.num_inputs, tile.run,
         HALVES=height // width, IS_EVEN=num_inputs % tile.num_inputs == 0,

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -16,6 +17,8 @@ from model.sharding import Shard
 from model.weights import Slice, Weights
 from ops import dispatch
 from ops.quantized import Quantized, dequantize
+from serve.plan import StepCosts
+from serve.runner.warmup import Trials
 from tests.models import WIDE, save_model, worst_error
 from tests.offline import CPU, Offline, greedy, random_prompts
 from tests.quantized import AWQ, FORMATS, FP8, compressed, gptq, pack_tensors, quantize_folder
@@ -36,8 +39,10 @@ def store(folder, name, tensors, **changes):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_untimed(monkeypatch):
+    """Timing steps at start-up is most of what a quantized model costs on a CPU."""
     torch.manual_seed(0)
+    monkeypatch.setattr(Trials, "measure_costs", lambda _: StepCosts([999], [1.0], 1e-9, 1e-9))
 
 
 def random_matrices(*names, shape=SHAPE):
@@ -90,6 +95,14 @@ def worst_error_on_ranks(name, folder, family, options=None, **fields):
 def test_a_model_matches_its_dequantized_reference(name, tmp_path):
     """Heads of 24 put the ranks' edges inside blocks."""
     assert worst_error_on_ranks(name, tmp_path, "llama-biases", hidden_size=144) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("deepseek", "fp8-block"), ("qwen3-moe", "gptq-v2-reordered"), ("mixtral", "awq")],
+)
+def test_a_mixture_matches_its_dequantized_reference(family, name, tmp_path):
+    assert worst_error_on_ranks(name, tmp_path, family) < 2e-4
 
 
 @pytest.mark.slow
@@ -152,6 +165,14 @@ def test_random_weights_are_small_and_have_the_usual_spread(name, tmp_path):
     assert weights.num_bytes <= 512 * 1024 * (0.625 if matrix.is_4_bit else 1.01)
     assert abs(dequantize(matrix).mean()) < 1e-3
     assert dequantize(matrix).std() == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_same_config_gives_an_equal_quantization(name):
+    """New weights for a live model are refused unless it does."""
+    first = find_quantization({"quantization_config": FORMATS[name][0]}, None)
+    re.purge()
+    assert find_quantization({"quantization_config": FORMATS[name][0]}, None) == first
 
 
 def test_widths_split_on_blocks():
