@@ -1,8 +1,8 @@
 """Replacing the weights of a model that is serving. Their addresses stay, so graphs still hold."""
 
 import logging
+import re
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 
 import torch
@@ -16,7 +16,11 @@ from model.weights import Weights
 
 log = logging.getLogger(__name__)
 
-UNBOUND_FIELDS = ("dtype", "source")  # in which a new checkpoint may differ
+# The fields of its config in which a fine-tune may differ, since no step depends on them.
+FREE_FIELDS = re.compile(
+    r"source|dtype|use_cache|auto_map|initializer_range|output_.*|_.*"
+    r"|.*(token_id|version|dropout|pdrop|loss_coef)"
+)
 
 
 def reload_weights(
@@ -43,9 +47,7 @@ def reload_weights(
 
 
 def _check_same_model(old: ModelConfig, new: ModelConfig) -> None:
-    names = [field.name for field in fields(old) if field.name not in UNBOUND_FIELDS]
-    differing = [name for name in names if getattr(old, name) != getattr(new, name)]
-    if getattr(old.source, "rope_parameters", None) != getattr(new.source, "rope_parameters", None):
-        differing.append("rope_parameters")
-    if differing:
+    before, after = (config.source.to_dict() | vars(config) for config in (old, new))
+    names = [name for name in before.keys() & after.keys() if not FREE_FIELDS.fullmatch(name)]
+    if differing := sorted(name for name in names if before[name] != after[name]):
         raise ModelError(f"it is another model: its {', '.join(differing)} must stay the same")

@@ -353,3 +353,18 @@ def test_logprobs_over_a_large_vocabulary_in_every_row(tmp_path):
         choices = server.fetch(ROUTE, body)["choices"]
         tops = [top for choice in choices for top in choice["logprobs"]["top_logprobs"]]
         assert list(map(len, tops)) == [20] * 4 * num_rows
+
+
+@slow
+def test_prompt_logprobs_of_full_contexts_over_a_large_vocabulary(tmp_path):
+    """One prompt's logits would take 1.2 GB at once."""
+    with real_server(tmp_path, fields={"vocab_size": 151936}) as server, unharmed(server):
+        prompts, peak_before = random_prompts([CONTEXT] * 3, 151936), read_peak_bytes(server)
+        choices = server.fetch(ROUTE, asking(0, prompts, echo=True, logprobs=5))["choices"]
+        assert [len(choice["logprobs"]["token_logprobs"]) for choice in choices] == [CONTEXT] * 3
+        assert read_peak_bytes(server) - peak_before < 0.6e9
+
+
+def read_peak_bytes(server):
+    status = Path(f"/proc/{server.leader_pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
