@@ -9,9 +9,10 @@ from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead
 from model.drafts.nextn import NextN
-from model.drafts.source import fit_to_model, open_head, read_fields
+from model.drafts.source import fit_to_model, open_head
 from model.errors import ModelError
 from model.sharding import Shard
+from model.source import read_fields
 from model.weights import Weights
 
 EAGLE3_TENSORS = "midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"
@@ -31,7 +32,7 @@ def build_head(
             raise ModelError("it needs a head for this model as --speculative-draft-model-path")
         return _build_nextn(model_weights, model.config, model, shard), model_weights
     head: DraftHead
-    if not is_third and "kv_lora_rank" in read_fields(folder):
+    if not is_third and "kv_lora_rank" in read_fields(folder / "config.json", {}):
         config = fit_to_model(load_model_config(folder), model.config)
         weights = start_weights(config, model_weights.device)
         head = _build_nextn(weights, replace(config, ep_size=model.config.ep_size), model, shard)

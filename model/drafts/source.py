@@ -1,14 +1,13 @@
 """An EAGLE head's folder, in any of the published layouts."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from model.checkpoint import Checkpoint
 from model.config import ModelConfig, load_model_config
 from model.errors import ModelError
+from model.source import read_fields
 
 
 class HeadSource(NamedTuple):
@@ -21,15 +20,8 @@ class HeadSource(NamedTuple):
         return tensor in self.checkpoint if self.checkpoint else default
 
 
-def read_fields(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"cannot read config.json in {folder} ({error})") from error
-
-
 def open_head(folder: Path, model: ModelConfig, has_weights: bool) -> HeadSource:
-    fields = read_fields(folder)
+    fields = read_fields(folder / "config.json", {})
     checkpoint = Checkpoint(folder) if has_weights else None
     names = [f"{layer}.self_attn" for layer in ("layers.0", "model.layers.0", "midlayer")]
 
@@ -37,13 +29,11 @@ def open_head(folder: Path, model: ModelConfig, has_weights: bool) -> HeadSource
         return any(f"{name}.{tensor}" in checkpoint for name in names) if checkpoint else False
 
     # Whatever its config calls it, the layer is Llama's, with Qwen2's biases or Qwen3's norms.
-    layer = fields.get("transformer_layer_config") or fields
+    layer = fields.get("transformer_layer_config") or {}
     family = "Qwen2" if has("q_proj.bias") and not has("o_proj.bias") else "Llama"
     family = "Qwen3" if has("q_norm.weight") else family
     names_of = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
-    with TemporaryDirectory() as plain:
-        Path(plain, "config.json").write_text(json.dumps(layer | names_of | {"auto_map": {}}))
-        config = load_model_config(Path(plain))
+    config = load_model_config(folder, overrides=layer | names_of)
     if config.num_layers != 1:
         raise ModelError(f"a head must have one layer, and {folder} has {config.num_layers}")
     return HeadSource(fields, fit_to_model(config, model), checkpoint)
