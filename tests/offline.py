@@ -104,6 +104,7 @@ class Offline:
             self.runner.capacity,
             self.runner.costs,
             shares_prefixes=not config.disable_radix_cache,
+            splits_prompts=config.chunked_prefill_size != -1,
             conservativeness=config.schedule_conservativeness,
         )
         self.plans = []

@@ -24,7 +24,6 @@ from serve.runner.memory import GIB, choose_capacity, free_bytes
 from serve.runner.reload import reload_weights
 from serve.runner.runner import Runner
 from serve.runner.warmup import Trials
-from serve.source import read_model_config
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +59,7 @@ def build_runner(
         )
         for path, own in sources:
             _fill(own, path, config, shard)
-        read_config = partial(read_model_config, config)
-        reload = partial(reload_weights, weights, model_config, read_config, shard)
+        reload = partial(reload_weights, config, model_config, weights, shard)
         runner = Runner(model, shard, geometry, capacity, device, recipe, reload)
         _log_capacity(runner, model_config, weight_bytes)
         graph_sizes = _choose_graph_sizes(config, recipe, device) if model.fits_graphs else []

@@ -18,6 +18,7 @@ from serve.config import Config
 from serve.plan import Capacity
 from serve.runner.drafters.interface import Recipe
 from serve.runner.graphs import DEFAULT_SIZES
+from serve.runner.logprobs import ROWS_AT_ONCE
 
 GIB = 2**30
 LARGE_GPU_BYTES = 60 * GIB
@@ -138,7 +139,9 @@ def _estimate_working_bytes(
         num_tokens += min(num_tokens, DEFAULT_SIZES[-1])
     activations = num_tokens * token_size + max_parts(num_tokens) * query_size
     # The logits, a copy for logprobs, and what several ranks gather.
-    logits = (2 if shard.size == 1 else 4) * capacity.max_nodes * model.vocab_size
+    logits = (
+        (2 if shard.size == 1 else 4) * max(capacity.max_nodes, ROWS_AT_ONCE) * model.vocab_size
+    )
     page_table = capacity.num_rows * capacity.max_length // capacity.page_size
     slack = GPU_SLACK_BYTES if device.type == "cuda" else 0
     return activations * model.dtype.itemsize + 4 * (logits + page_table) + slack

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -13,6 +12,8 @@ from model.config import ModelConfig, check_tie
 from model.errors import ModelError
 from model.sharding import Shard
 from model.weights import Weights
+from serve.config import Config
+from serve.source import read_model_config
 
 log = logging.getLogger(__name__)
 
@@ -24,24 +25,21 @@ FREE_FIELDS = re.compile(
 
 
 def reload_weights(
-    weights: Weights,
-    model: ModelConfig,
-    read_config: Callable[[Path], ModelConfig],
-    shard: Shard,
-    folder: Path,
+    config: Config, model: ModelConfig, weights: Weights, shard: Shard, folder: Path
 ) -> str | None:
     """Every rank calls this. If any finds fault with the folder, none loads it."""
     failure = None
     try:
-        checkpoint = Checkpoint(folder)
-        _check_same_model(model, check_tie(read_config(folder), checkpoint))
+        checkpoint = Checkpoint(folder, config.load_format)
+        _check_same_model(model, check_tie(read_model_config(config, folder), checkpoint))
         weights.check(checkpoint)
-    except (ModelError, OSError) as error:
-        failure = str(error)
+    except Exception as error:  # whatever the files hold, the old weights go on serving
+        failure = str(error) if isinstance(error, ModelError) else f"cannot use {folder}: {error!r}"
     has_failed = torch.tensor(int(failure is not None), device=weights.device)
     if shard.all_reduce(has_failed, ReduceOp.MAX):
         return failure or f"another rank cannot read {folder}; it must be there on every node"
     weights.load(checkpoint, shows_progress=False)
+    shard.all_reduce(has_failed).item()  # once the client has its reply, it may change the files
     log.info("Loaded new weights from %r", str(folder))
     return None
 

@@ -45,9 +45,8 @@ class Sampler:
         floats = partial(torch.empty, device=device)
         ints = partial(torch.zeros, dtype=torch.int32, device=device)
         self.hidden = floats((num_nodes, config.hidden_size), dtype=config.dtype)
-        self.logits = floats(
-            (num_nodes * (shard.rank == 0), config.vocab_size), dtype=torch.float32
-        )
+        num_logits = max(num_nodes, ROWS_AT_ONCE) * (shard.rank == 0)
+        self.logits = floats((num_logits, config.vocab_size), dtype=torch.float32)
         self.accepted = ints((num_nodes, 2))
         self._counts = ints((min(NUM_COUNT_ROWS, len(self.logits)), config.vocab_size))
         self._samples = ints(num_nodes)
@@ -75,7 +74,7 @@ class Sampler:
         places, tokens = (upload(scores[name].copy(), self._device) for name in ("place", "token"))
 
         def project() -> Iterator[Tensor]:  # a slice at a time, since all of them would not fit
-            for part in places.split(min(ROWS_AT_ONCE, len(self.hidden))):
+            for part in places.split(ROWS_AT_ONCE):
                 self._vocabulary.write_logits(hidden[part], self.logits[: len(part)])
                 yield self.logits[: len(part)]
 

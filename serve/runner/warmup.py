@@ -18,6 +18,7 @@ from ops.attention.work import expand
 from serve.plan import ADMISSION, PAGE, ROW, SCORE, Capacity, Kind, Masks, StepCosts, StepPlan
 from serve.runner.graphs import clip_sizes, pad
 from serve.runner.inputs import find_spans
+from serve.runner.logprobs import ROWS_AT_ONCE
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
@@ -80,9 +81,12 @@ class Trials:
             width = min(capacity.max_chunk // num_long, capacity.max_length)
             plan = self._trial([1] * (capacity.num_rows - num_long) + [width] * num_long)
             plan.admissions["top_logprobs"] = 2
-            plan.scores, plan.num_constrained = np.zeros(2, SCORE), 1
+            plan.scores, plan.num_constrained = np.zeros(ROWS_AT_ONCE, SCORE), 1
             bits = np.full((1, -(-self._runner.sampler.logits.shape[1] // 32)), -1, np.int32)
             self._runner.launch_layers(plan).finish(Masks(np.zeros(1, np.int32), bits)).wait()
+            sampler = self._runner.sampler
+            for power in range(ROWS_AT_ONCE.bit_length()):  # a last slice can have any size
+                sampler.score(plan.scores[: 2**power], plan.rows["row"], sampler.hidden)
 
     def capture_graphs(self) -> None:
         """Capture, then replay each graph on a padded batch against its eager result."""

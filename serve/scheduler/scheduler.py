@@ -238,11 +238,9 @@ class Scheduler:
     def _admit(self, step: Step) -> Iterator[Seat]:
         """Seat one more waiting sequence whenever asked, while they fit beside the reserve."""
         reserve = None
-        while (sequence := self._waiting.first) and self._free_rows:
+        while self._free_rows and (sequence := self._waiting.find_first(self.admits_new)):
             if sequence.seat:
                 return  # just preempted: it keeps its seat until its last step is committed
-            if not (self.admits_new or sequence.has_started):
-                return
             if reserve is None:
                 reserve = sum(self._reserve(seat.sequence) for seat in self._running)
             reserve += self._reserve(sequence)

@@ -17,9 +17,10 @@ class WaitingLine:
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._lines.get(sequence.request.priority, ())
 
-    @property
-    def first(self) -> Sequence | None:
-        return next(iter(self._lines[self._priorities[-1]])) if self._priorities else None
+    def find_first(self, may_be_new: bool) -> Sequence | None:
+        """Those that have started are at the front of their priority's line."""
+        heads = (next(iter(self._lines[priority])) for priority in reversed(self._priorities))
+        return next((head for head in heads if may_be_new or head.has_started), None)
 
     def add(self, sequence: Sequence, *, at_front: bool = False) -> None:
         if (priority := sequence.request.priority) not in self._lines:

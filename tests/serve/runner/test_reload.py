@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import re
 import shutil
+import threading
+import time
 from array import array
 
 import pytest
 import torch
 
+from model.weights import Weights
 from serve.request import Request
 from tests.graphs import simulate_graphs
 from tests.models import save_model, worst_error
@@ -82,6 +86,20 @@ def test_a_paused_request_goes_on_with_the_new_weights_or_is_aborted(saved, abor
         assert worst_error(after, rest) < 1e-3
 
 
+def test_the_reply_waits_for_the_slowest_rank(saved, monkeypatch):
+    engine, load, loaded = Offline(saved[0], num_ranks=2), Weights.load, []
+
+    def load_slowly_on_a_follower(weights, *args, **options):
+        time.sleep(0 if threading.current_thread().name.startswith("worker") else 0.3)
+        loaded.append(load(weights, *args, **options))
+
+    async def scenario(engine):
+        return await engine.update_weights(saved[2], abort_all=False), len(loaded)
+
+    monkeypatch.setattr(Weights, "load", load_slowly_on_a_follower)
+    assert engine.run(scenario) == (None, 2)
+
+
 def cut_short(folder, model):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -89,6 +107,11 @@ def cut_short(folder, model):
 
 def drop_a_tensor(folder, model):
     model.save_pretrained(folder, state_dict=dict(list(model.state_dict().items())[:-1]))
+
+
+def write_no_heads(folder, model):
+    fields = json.loads((folder / "config.json").read_text()) | {"num_attention_heads": 0}
+    (folder / "config.json").write_text(json.dumps(fields))
 
 
 def change_the_rotation(folder, model):
@@ -103,6 +126,7 @@ def change_the_rotation(folder, model):
         (cut_short, "cannot read"),
         (drop_a_tensor, "lm_head.weight is missing"),
         (change_the_rotation, "rope_parameters must stay the same"),
+        (write_no_heads, "cannot use|not valid"),
         (lambda folder, _: shutil.rmtree(folder), "has neither"),
     ],
 )
@@ -115,5 +139,5 @@ def test_a_bad_checkpoint_leaves_the_old_weights_serving(saved, tmp_path, spoil,
 
     failure, reply = Offline(old, num_ranks=2).run(scenario)
 
-    assert message in failure
+    assert re.search(message, failure)
     assert worst_error(before, reply) < 1e-3

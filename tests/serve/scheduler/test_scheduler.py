@@ -145,3 +145,16 @@ def test_a_higher_priority_is_admitted_first_and_preempted_last():
     requests.append(simulation.add([2], max_tokens=28, priority=1))
     simulation.run()
     assert [simulation.outputs[r][-1].effort.num_preemptions > 0 for r in requests] == [True, False]
+
+
+def test_while_none_is_admitted_a_preempted_request_ends_even_behind_an_urgent_one():
+    simulation = Simulation(num_pages=8, policy={"conservativeness": 0})
+    for token in (1, 2):
+        simulation.add([token], max_tokens=28)
+    while not simulation.scheduler.num_preemptions:
+        simulation.step()
+    simulation.scheduler.admits_new = False
+    urgent = simulation.add([3], priority=1)
+    while len(simulation.scheduler.requests) > 1:
+        simulation.step()
+    assert simulation.scheduler.requests == [urgent]

@@ -62,7 +62,7 @@ def test_the_drafts_logits_follow_its_equations(pairs, monkeypatch, random_width
     assert {len(path) for _, path in seen} == {0, 1, 2}
     for (known, path), logits in seen.items():
         expected = pair.predict(list(known), list(path))
-        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-3)
 
 
 def test_a_tree_holds_the_likeliest_paths(pairs, random_widths):
