@@ -7,16 +7,16 @@ from tokenizers import Tokenizer
 
 from tools.bench.__main__ import main
 from tools.bench.client import BenchError, Stream, connect
-from tools.bench.cpu import measure_cpu
-from tools.bench.null_server import null_server
+from tools.bench.cpu import measure_cpu, start_server, summarize_cpu
 from tools.bench.report import Report, read_report, summarize
+from tools.bench.routes import ROUTES
 from tools.bench.workloads import WORKLOADS, Group, Job, draw
 from tools.null_runner import WORDS
 
 
 @pytest.fixture(scope="module")
 def server():
-    with null_server(step_ms=0) as server:
+    with start_server(step_ms=0) as server:
         yield server
 
 
@@ -99,9 +99,15 @@ def test_a_missing_server_is_a_short_error():
         main(["run", "--url", f"http://127.0.0.1:{deaf.getsockname()[1]}"])
 
 
-def test_cpu_time_is_measured_on_both_routes(server):
-    routes = uvloop.run(measure_cpu(server, num_streams=16))
-    assert list(routes) == ["completions", "chat"]
+def test_a_cost_that_grows_with_the_output_shows():
+    stream = Stream(101, 0.0, [float(second) for second in range(101)])
+    figures = summarize_cpu([stream], [(second, second**2 / 1e6) for second in range(101)])
+    assert figures["late_us"] == pytest.approx(3 * figures["early_us"])
+
+
+def test_cpu_time_is_measured_on_every_route(server):
+    routes = uvloop.run(measure_cpu(server, ROUTES, num_streams=4, num_tokens=16, num_rounds=1))
+    assert list(routes) == list(ROUTES)
     assert all(figures["cpu_us_per_token"] > 0 for figures in routes.values())
 
 

@@ -12,9 +12,15 @@ import uvloop
 from tools.bench.client import BenchError, connect
 from tools.bench.drafts import measure_drafts
 from tools.bench.report import Figures, Report, format_table, read_report
+from tools.bench.routes import ROUTES
 from tools.bench.run import measure
 from tools.bench.shape import SHAPES, write_shape
 from tools.bench.workloads import DEFAULTS, WORKLOADS, Workload
+
+CPU_LEGEND = """columns, each a median over the rounds:
+  cpu_us_per_token   the whole run, with reading and tokenizing the requests
+  early_us, late_us  the same around a quarter and three quarters of the output
+  vs_completions     the first column over that of completions in the same round"""
 
 
 def shape(options: argparse.Namespace) -> None:
@@ -60,11 +66,12 @@ def plot(options: argparse.Namespace) -> None:
 
 def cpu(options: argparse.Namespace) -> None:
     """Measure Lockstep's CPU time per streamed token, with a runner that computes nothing."""
-    from tools.bench.cpu import measure_cpu  # the other commands need nothing of Lockstep's
-    from tools.bench.null_server import null_server
+    from tools.bench.cpu import measure_cpu, start_server  # only this command needs Lockstep
 
-    with null_server(options.step_ms) as server:
-        print(format_table(uvloop.run(measure_cpu(server, options.streams))))
+    with start_server(options.step_ms) as server:
+        for count in options.streams:
+            rows = measure_cpu(server, options.routes, count, options.tokens, options.rounds)
+            print(f"Streams: {count}\n{format_table(uvloop.run(rows))}", flush=True)
 
 
 def _count(text: str) -> int:
@@ -131,15 +138,21 @@ def _build_parser() -> argparse.ArgumentParser:
     option("reports", nargs="+", type=Path, help="files from run --json")
     option("-o", "--output", type=Path, default="bench.png", help="default: %(default)s")
 
-    option = command(cpu)
-    option("--streams", type=_count, default=512, help="default: %(default)s")
+    _add_cpu_options(command(cpu, CPU_LEGEND))
+    return parser
+
+
+def _add_cpu_options(option: Callable[..., object]) -> None:
+    option("--routes", nargs="+", choices=ROUTES, default=list(ROUTES), help="default: all")
+    option("--streams", nargs="+", type=_count, default=[1, 512], help="default: 1 512")
+    option("--tokens", type=_count, default=512, help="of each stream (default: %(default)s)")
+    option("--rounds", type=_count, default=3, help="default: %(default)s")
     option(
         "--step-ms",
         type=_count,
         default=20,
         help="default: %(default)s; if too short, tokens share events and so look cheaper",
     )
-    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,9 +1,9 @@
 """Sends jobs to a server and notes when their text arrives."""
 
 import asyncio
-import json
 import re
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ from typing import Any
 import aiohttp
 from tqdm import tqdm
 
+from tools.bench.routes import ROUTES, Route
 from tools.bench.workloads import Group, Job
 
-HAS_TEXT = re.compile(rb'"text": ?"[^"]')
-HAS_CONTENT = re.compile(rb'"content": ?"[^"]')
+TOKEN_COUNT = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
+NUM_KEPT_READS = 8  # enough for a stream's last events
 TIMEOUT_S = 300
 
 
@@ -35,14 +36,20 @@ class Client:
     http: aiohttp.ClientSession
     model: str
 
-    async def run(self, groups: list[Group], title: str) -> list[Stream]:
-        """Run the groups side by side. A request that fails, or has another length, fails all."""
+    async def run(
+        self, groups: list[Group], title: str, route: Route | None = None
+    ) -> list[Stream]:
+        """Run the groups side by side. A request that fails, or has another length, fails all.
+
+        Without a `route`, ids go to completions and text to chat.
+        """
         streams = []
 
         async def user(group: Group, jobs: Iterator[Job]) -> None:
             await asyncio.sleep(group.delay_s)
             for job in jobs:
-                streams.append(await self._complete(job, group.sampling))
+                own = route or ROUTES["chat" if isinstance(job.prompt, str) else "completions"]
+                streams.append(await self._complete(own, job, group.sampling))
                 progress.update()
 
         num_jobs = sum(len(group.jobs) for group in groups)
@@ -64,28 +71,18 @@ class Client:
         async with self.http.post(route, json=body) as reply:
             return await reply.json() if reply.content_type == "application/json" else None
 
-    async def _complete(self, job: Job, sampling: Mapping[str, float]) -> Stream:
-        body = {
-            "model": self.model,
-            "max_tokens": job.num_output_tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **sampling,
-        }
-        if isinstance(job.prompt, str):
-            route, has_text = "/v1/chat/completions", HAS_CONTENT.search
-            body["messages"] = [{"role": "user", "content": job.prompt}]
-        else:
-            route, has_text = "/v1/completions", HAS_TEXT.search
-            body["prompt"] = job.prompt
-        sent, arrivals, tail = time.perf_counter(), [], b""
-        async with self.http.post(route, json=body) as reply:
+    async def _complete(self, route: Route, job: Job, sampling: Mapping[str, float]) -> Stream:
+        body = route.make_body(job.prompt, job.num_output_tokens, dict(sampling))
+        body |= {"model": self.model, "stream": True}
+        reads: deque[bytes] = deque(maxlen=NUM_KEPT_READS)
+        sent, arrivals, has_text = time.perf_counter(), [], route.has_text
+        async with self.http.post(route.path, json=body) as reply:
             # Events are not parsed: the client must stay cheaper than the server it measures.
             async for data in reply.content.iter_any():
                 if has_text(data):
                     arrivals.append(time.perf_counter())
-                tail = tail[-1024:] + data
+                reads.append(data)
+        tail = b"".join(reads)
         if _count_tokens(tail) != job.num_output_tokens:
             ending = tail[-400:].decode(errors="replace").strip()
             raise BenchError(f"asked for {job.num_output_tokens} tokens; the reply ended: {ending}")
@@ -94,11 +91,9 @@ class Client:
 
 
 def _count_tokens(tail: bytes) -> int | None:
-    """The length that a stream reports in its last event before `[DONE]`."""
-    try:
-        return int(json.loads(tail.split(b"data: ")[-2])["usage"]["completion_tokens"])
-    except (LookupError, TypeError, ValueError):
-        return None
+    """The length that a stream reported last."""
+    counts = TOKEN_COUNT.findall(tail)
+    return int(counts[-1]) if counts else None
 
 
 async def _refuse_errors(reply: aiohttp.ClientResponse) -> None:

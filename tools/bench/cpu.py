@@ -1,42 +1,112 @@
 """Rank 0's CPU time for each streamed token: HTTP, text, scheduling and the step loop together."""
 
+import asyncio
+import subprocess
+import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import environ
+from pathlib import Path
 from random import Random
+from statistics import median
+from tempfile import TemporaryDirectory
 
-import psutil
+import numpy as np
 
-from tools.bench.client import Client, connect
+from launch.status import STATUS_VARIABLE
+from serve.config import API_KEY_VARIABLE
+from tools.bench import null_server
+from tools.bench.client import Client, Stream, connect
 from tools.bench.null_server import NullServer
 from tools.bench.report import Figures, summarize
-from tools.bench.workloads import Group, Job, datagen
+from tools.bench.routes import ROUTES, Route
+from tools.bench.shape import write_shape
+from tools.bench.workloads import SAMPLED, Group, Job, tokens
+
+SERVER_OPTIONS = (
+    *("--load-format=dummy", "--device=cpu", "--port=0", "--log-level=warning"),
+    "--incremental-streaming-output",
+    "--tool-call-parser=deepseekv3",  # the format that needs no template of its own
+)
+EARLY, LATE = (0.15, 0.35), (0.65, 0.85)  # shares of a run's tokens, clear of its start and end
+SAMPLE_INTERVAL_S = 0.05
 
 
-async def measure_cpu(server: NullServer, num_streams: int) -> dict[str, Figures]:
-    """Run `datagen` on each route. More than one token per read means that streams fell behind."""
-    (ids,) = datagen(Random(0), num_streams)
-    (words,) = datagen(Random(1), num_streams)
-    routes = {"completions": ids, "chat": words._replace(jobs=list(map(_as_text, words.jobs)))}
-    process = psutil.Process(server.pid)
+@contextmanager
+def start_server(step_ms: float) -> Iterator[NullServer]:
+    """A server around the null runner, on which all of `ROUTES` work."""
+    with TemporaryDirectory() as name:
+        folder, status = Path(name), Path(name, "status")
+        write_shape(null_server.SHAPE, folder)
+        command = [sys.executable, "-m", null_server.__name__, f"--step-ms={step_ms}"]
+        command += [f"--model-path={folder}", *SERVER_OPTIONS]
+        env = {**environ, STATUS_VARIABLE: str(status), API_KEY_VARIABLE: ""}
+        with subprocess.Popen(command, cwd=null_server.ROOT, env=env) as process:
+            try:
+                yield NullServer(null_server._wait_for_url(process, status), process.pid)
+            finally:
+                process.kill()
+
+
+async def measure_cpu(
+    server: NullServer, routes: Sequence[str], num_streams: int, num_tokens: int, num_rounds: int
+) -> dict[str, Figures]:
+    """Medians over rounds in which the routes take turns, so that noise falls on all alike."""
+    rng = Random(0)
+    runs: dict[str, list[Figures]] = {name: [] for name in ("completions", *routes)}
     async with connect(server.url) as client:
-        return {name: await _measure(client, process, name, each) for name, each in routes.items()}
-
-
-async def _measure(client: Client, server: psutil.Process, route: str, group: Group) -> Figures:
-    await client.run([Group([Job(group.jobs[0].prompt[:8], 2)], 1)], "warm-up")
-    before, client_before = server.cpu_times(), time.process_time()
-    streams = await client.run([group], route)
-    after, client_s = server.cpu_times(), time.process_time() - client_before
-    user_s, system_s = after.user - before.user, after.system - before.system
-    num_tokens = sum(stream.num_tokens for stream in streams)
+        for name in runs:
+            await client.run([Group([Job("warm", 2)], 1)], "warm-up", ROUTES[name])
+        for _ in range(num_rounds):
+            for name, own in runs.items():
+                jobs = [Job(_draw_text(rng), num_tokens) for _ in range(num_streams)]
+                group = Group(jobs, num_streams, SAMPLED)
+                own.append(await _measure(client, server.pid, ROUTES[name], group))
+                base_us = runs["completions"][-1]["cpu_us_per_token"]
+                own[-1]["vs_completions"] = own[-1]["cpu_us_per_token"] / base_us
     return {
-        "cpu_us_per_token": round(1e6 * (user_s + system_s) / num_tokens, 1),
-        "of_which_system": round(1e6 * system_s / num_tokens, 1),
-        "client_us_per_token": round(1e6 * client_s / num_tokens, 1),
+        name: {figure: round(median(run[figure] for run in own), 2) for figure in own[0]}
+        for name, own in runs.items()
+    }
+
+
+async def _measure(client: Client, pid: int, route: Route, group: Group) -> Figures:
+    samples = [_sample(pid)]
+    running = asyncio.create_task(client.run([group], route.path, route))
+    while not running.done():
+        await asyncio.wait([running], timeout=SAMPLE_INTERVAL_S)
+        samples.append(_sample(pid))
+    return summarize_cpu(running.result(), samples)
+
+
+def summarize_cpu(streams: list[Stream], samples: list[tuple[float, float]]) -> Figures:
+    """`samples` pair the time with the server's CPU time, from before the streams to after them.
+
+    More than one token per read means that the streams fell behind, which makes tokens cheaper.
+    """
+    times_s, cpu_s = zip(*samples, strict=True)
+    arrivals = np.concatenate([stream.arrivals for stream in streams])
+    num_tokens = sum(stream.num_tokens for stream in streams)
+
+    def cost_us(first: float, last: float) -> float:
+        start_s, end_s = np.interp(np.quantile(arrivals, [first, last]), times_s, cpu_s)
+        return float(1e6 * (end_s - start_s) / (num_tokens * (last - first)))
+
+    return {
+        "cpu_us_per_token": 1e6 * (cpu_s[-1] - cpu_s[0]) / num_tokens,
+        "early_us": cost_us(*EARLY),
+        "late_us": cost_us(*LATE),
         "tokens_per_read": summarize(streams)["tokens_per_read"],
     }
 
 
-def _as_text(job: Job) -> Job:
-    """A message with a word of three letters, and so one token, for each of the job's ids."""
-    words = ("".join(chr(ord("a") + int(digit)) for digit in str(id_)[-3:]) for id_ in job.prompt)
-    return Job(" ".join(words), job.num_output_tokens)
+def _sample(pid: int) -> tuple[float, float]:
+    # Linux's id for a process's CPU clock. /proc counts in 10 ms, too coarse for one stream.
+    return time.perf_counter(), time.clock_gettime(~pid << 3 | 2)
+
+
+def _draw_text(rng: Random) -> str:
+    """32 to 96 words of three letters, and so of one token each."""
+    digits = (str(id_)[-3:] for id_ in tokens(rng, 32, 96))
+    return " ".join("".join(chr(ord("a") + int(digit)) for digit in word) for word in digits)
