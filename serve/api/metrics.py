@@ -39,6 +39,8 @@ class Metrics(Collector):
     def __init__(self, model: ServedModel, requests: Mapping[bool, RequestStats]) -> None:
         self._model, self._requests = model, requests
         self._labels = {"model_name": model.name, "engine_type": "unified"}
+        self._window = model.engine.scheduler.stats.rates
+        self._num_older_preemptions = self._num_recent_preemptions = 0
 
     def render(self) -> bytes:
         registry = CollectorRegistry()
@@ -59,6 +61,7 @@ class Metrics(Collector):
             ("gen_throughput", "gauge", "Output tokens a second", stats.rates.output_tokens_per_s),
             ("cache_hit_rate", "gauge", "Cached share of prompts", stats.rates.cache_hit_rate),
             ("num_retracted_requests", "counter", "Preemptions", scheduler.num_preemptions),
+            ("num_retracted_reqs", "gauge", "Recent preemptions", self._count_recent_preemptions()),
             ("spec_accept_length", "gauge", "A stream's tokens a step", stats.rates.accept_length),
             ("spec_accept_rate", "gauge", "Accepted share of drafts", stats.rates.accept_rate),
             (
@@ -73,6 +76,15 @@ class Metrics(Collector):
             yield _family(name, kind, text, (labels, value))
         shape = {"page_size": str(capacity.page_size), "num_pages": str(capacity.num_pages)}
         yield _family("cache_config_info", "gauge", "The pool's shape", (labels | shape, 1))
+
+    def _count_recent_preemptions(self) -> int:
+        """Renewed at most once in a window of the rates, so that several scrapers see the same."""
+        scheduler = self._model.engine.scheduler
+        if scheduler.stats.rates is not self._window:
+            self._window = scheduler.stats.rates
+            self._num_older_preemptions += self._num_recent_preemptions
+            self._num_recent_preemptions = scheduler.num_preemptions - self._num_older_preemptions
+        return self._num_recent_preemptions
 
     def _collect_requests(self) -> Iterator[Metric]:
         labels, both = self._labels, self._requests.values()

@@ -72,6 +72,7 @@ class HttpServer:
         self._health = health
         self._access = access
         self._model: ServedModel | None = None
+        self._metrics: metrics.Metrics | None = None
         self._pipeline = Pipeline()
         self._num_open = 0
         self._created = int(time.time())
@@ -169,7 +170,8 @@ class HttpServer:
         model = self._require_model()
         if not model.settings.get("enable_metrics"):
             raise ApiError(404, "start the server with --enable-metrics")
-        body = metrics.Metrics(model, self._pipeline.stats).render()
+        self._metrics = self._metrics or metrics.Metrics(model, self._pipeline.stats)
+        body = self._metrics.render()
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _describe(

@@ -1,5 +1,6 @@
 """/metrics, and the log line of a busy server."""
 
+import json
 import logging
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from serve import activity
 
+ROOT = Path(__file__).parents[3]
 PROMPT = [5] * 40
 
 
@@ -77,6 +79,21 @@ def test_only_a_window_with_work_is_logged(server, caplog):
 
 
 def test_every_metric_is_documented(server):
-    page = (Path(__file__).parents[3] / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/metrics.md").read_text()
     documented = {f"sglang:{name}".removesuffix("_total") for name in re.findall(r"`(\w+)`", page)}
     assert {family.name for family in scrape(server)} <= documented
+
+
+def test_the_gauge_of_preemptions_holds_for_a_window(server):
+    assert read(server, "num_retracted_reqs") == 0
+    for total, recent in ((3, 3), (5, 2), (5, 0)):
+        server.scheduler.num_preemptions = total
+        activity.report(server.scheduler)
+        assert [read(server, "num_retracted_reqs") for _ in range(2)] == [recent, recent]
+
+
+def test_every_metric_of_the_dashboard_is_served(server):
+    dashboard = json.loads((ROOT / "launch/grafana.json").read_text())
+    named = set(re.findall(r"sglang:\w+", json.dumps(dashboard)))
+    assert len(named) >= len(dashboard["panels"])
+    assert named <= {sample.name for family in scrape(server) for sample in family.samples}
