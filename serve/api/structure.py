@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from llguidance import LLMatcher
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
@@ -14,9 +14,10 @@ from serve.api.job import Job
 from serve.api.parsing import parse
 from serve.api.sampling import SamplingFields
 from serve.api.served import ServedModel
+from serve.api.tags import StructuralTag
 from serve.grammar.cap import ReasoningCap
 from serve.grammar.constraint import Rules
-from serve.grammar.lark import PROSE, GrammarError, Lark
+from serve.grammar.lark import GrammarError, Lark
 from serve.grammar.turn import spell_turn
 from serve.grammar.vocabulary import Vocabulary
 from serve.text.chat import Json
@@ -25,38 +26,10 @@ from serve.text.tools.calls import Toolset
 
 T = TypeVar("T")
 
-MAX_TRIGGERS = 64
-Trigger = Annotated[str, Meta(min_length=1)]
-
 
 class Structure(NamedTuple):
     field: str
     spell: Callable[[Lark], str]
-
-
-class Tag(Struct):
-    begin: str
-    schema: Json
-    end: str
-
-
-class StructuralTag(Struct, kw_only=True):
-    """Free text, in which a trigger must go on as one of the structures that begin with it."""
-
-    structures: list[Tag] | None = None
-    triggers: Annotated[list[Trigger], Meta(max_length=MAX_TRIGGERS)] | None = None
-
-    def spell(self, lark: Lark) -> str:
-        if not (self.structures and self.triggers):
-            raise GrammarError("needs structures and triggers")
-        return f"{lark.either([self._spell_tag(lark, tag) for tag in self.structures])}* {PROSE}"
-
-    def _spell_tag(self, lark: Lark, tag: Tag) -> str:
-        trigger = min(filter(tag.begin.startswith, self.triggers or ()), key=len, default=None)
-        if trigger is None:
-            raise GrammarError("each structure must begin with one of the triggers")
-        begin = lark.text(tag.begin.removeprefix(trigger))
-        return f"{lark.until(trigger)} {begin} {lark.json(tag.schema)} {lark.text(tag.end)}"
 
 
 class NamedSchema(Struct):
@@ -66,15 +39,15 @@ class NamedSchema(Struct):
 class ResponseFormat(StructuralTag, kw_only=True):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    schema: Json | None = None  # short for `json_schema.schema`
 
     def spell(self, lark: Lark) -> str:
         if self.type == "structural_tag":
             return super().spell(lark)
-        if self.type == "json_object":
-            return lark.json({"type": "object"})
-        if not self.json_schema or self.json_schema.schema is None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is None and self.type == "json_schema":
             raise GrammarError("the type json_schema needs a schema")
-        return lark.json(self.json_schema.schema)
+        return lark.json({"type": "object"} if schema is None else schema)
 
 
 def find_structure(

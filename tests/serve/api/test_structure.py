@@ -23,6 +23,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 FORMATS = ["hermes", "qwen3_coder", "llama3", "mistral", "deepseekv3"]
 SEVEN = {"const": {"a": 7}}
 TAG = {"structures": [{"begin": "<f=a>", "schema": SEVEN, "end": "</f>"}], "triggers": ["<f="]}
+NOTE = {"begin": "<n>", "content": {"type": "any_text"}, "end": "</n>"}
+CALL = {"begin": "<f=a>", "content": {"type": "json_schema", "json_schema": SEVEN}, "end": "</f>"}
+DIGIT, ANY = {"type": "regex", "pattern": r"\d"}, {"type": "any_text"}
 ORDER = {
     "type": "object",
     "properties": {
@@ -81,6 +84,7 @@ def wander(server, rng, opening="", **fields):
         ({"ebnf": 'root ::= "(" root ")" | "x"'}, "((x))", "((x)"),
         ({"structural_tag": json.dumps(TAG)}, 'So <f=a>{"a": 7}</f> ok', "So <f=b>"),
         ({"response_format": {"type": "structural_tag", **TAG}}, "None", '<f=a>{"a": 7}'),
+        ({"response_format": {"type": "json_schema", "schema": SEVEN}}, '{"a": 7}', "{}"),
         ({"regex": "1"}, "<think>Hm 2</think>\n\n1", "<think>1"),
         ({"regex": ".{1,9}"}, "<think>Hm, and so on</think>x", "<think>a"),
         ({"regex": "1", "chat_template_kwargs": {"ending": "<think>"}}, "Hm</think>1", "1"),
@@ -96,6 +100,27 @@ def test_what_a_grammar_admits(server, folder, fields, good, bad):
     install(server, folder, tool_call_parser="hermes")
     assert admits(server, good, **fields)
     assert not admits(server, bad, **fields)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "good", "bad"),
+    [
+        ("sequence", {"elements": [{"type": "tag", **NOTE}, DIGIT]}, "<n>a</n>1", "<n></n>a</n>1"),
+        ("sequence", {"elements": [DIGIT, ANY]}, "1 more", "more"),
+        ("or", {"elements": [DIGIT, {"type": "const_string", "value": "no"}]}, "no", "1no"),
+        ("tag", {"begin": "", "content": DIGIT, "end": [".", "!"]}, "1!", "1"),
+        ("tags_with_separator", {"separator": ","}, "<n>a</n>,<n></n>", "<n>a</n><n></n>"),
+        ("triggered_tags", {}, 'So <f=a>{"a": 7}</f> and <n>b</n>.', "So <f=b>"),
+        ("triggered_tags", {"at_least_one": True}, "<n>a</n> b", "b <n>a</n>"),
+        ("triggered_tags", {"stop_after_first": True}, "b <n>a</n>", "<n>a</n> b"),
+    ],
+)
+def test_the_formats_of_a_structural_tag(server, kind, fields, good, bad):
+    tags = {"tags": [NOTE, CALL]} if "tags" in kind else {}
+    triggers = {"triggers": ["<n>", "<f="]} if kind == "triggered_tags" else {}
+    tag = {"type": "structural_tag", "format": {"type": kind, **tags, **triggers, **fields}}
+    assert admits(server, good, response_format=tag)
+    assert not admits(server, bad, structural_tag=json.dumps(tag))
 
 
 @pytest.mark.parametrize("turn", [turn for turn in TURNS if turn != "mistral list"])
@@ -185,6 +210,9 @@ def test_an_answer_follows_reasoning_that_was_capped(server, folder, fields, con
         ("ebnf", "root ::= root"),
         ("ebnf", "root ::= " + "(" * 9999),
         ("structural_tag", TAG | {"triggers": ["<g"]}),
+        ("structural_tag", {"format": {"type": "sequence", "elements": [ANY, DIGIT]}}),
+        ("structural_tag", {"format": ANY | {"excludes": ["a"]}}),
+        ("structural_tag", TAG | {"format": ANY}),
         ("response_format", {"type": "json_schema"}),
         ("response_format", {"type": "structural_tag", "format": {}}),
         ("tools", [{"function": {"name": "f", "strict": True, "parameters": {"required": 1}}}]),
