@@ -106,7 +106,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         prompt = self._encode(model, messages, variables, format, self.tools if tools else None)
         reasoning = _expect_reasoning(model, prompt, begun)
         if thinking:
-            thinking.check(reasoning)
+            thinking.check(reasoning, source)
         return Turn(prompt, tools, reasoning)
 
     def _find_begun_text(self, last: Json) -> str:

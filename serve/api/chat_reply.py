@@ -17,6 +17,7 @@ class ChatReply(OpenAiReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    token_id_fields = ("token_ids", "response_token_ids")  # vLLM's name, and SGLang's
 
     def _render_text(self, text: str, is_first: bool) -> Json:
         message = {"content": text, "reasoning_content": None}

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType, field
 from msgspec.structs import replace
@@ -36,7 +36,10 @@ SHARED_FIELDS = (
     *TOP_LEVEL_FIELDS,
 )
 
+T = TypeVar("T")
 Prompts = Sequence[str | Sequence[int]]
+Start = Annotated[int, Meta(ge=-1)]
+Watched = Annotated[list[int], Meta(max_length=MAX_WATCHED_TOKENS)]
 
 
 class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
@@ -57,10 +60,10 @@ class GenerateBody(Struct, kw_only=True):
     sampling_params: SamplingParams | list[SamplingParams] | None = None
     rid: Rid | list[Rid] | None = None
     stream: bool | None = None
-    return_logprob: bool | None = None
-    logprob_start_len: Annotated[int, Meta(ge=-1)] | None = None
-    top_logprobs_num: TopLogprobs | None = None
-    token_ids_logprob: Annotated[list[int], Meta(max_length=MAX_WATCHED_TOKENS)] | None = None
+    return_logprob: bool | list[bool] | None = None
+    logprob_start_len: Start | list[Start] | None = None
+    top_logprobs_num: TopLogprobs | list[TopLogprobs] | None = None
+    token_ids_logprob: list[int | Watched | None] | None = None
     return_text_in_logprobs: bool | None = None
     priority: Priority | None = None
     cache_salt: Salt | None = None
@@ -73,15 +76,14 @@ class GenerateBody(Struct, kw_only=True):
     lora_path: Any = None
     return_hidden_states: Any = None
     return_routed_experts: Any = None
+    return_sampling_mask: Any = None
     session_params: Any = None
     video_data: Any = None
 
     def __post_init__(self) -> None:
         refuse(self, "audio_data", "image_data", "video_data", "input_embeds", "lora_path")
-        refuse(self, "return_hidden_states", "return_routed_experts")
+        refuse(self, "return_hidden_states", "return_routed_experts", "return_sampling_mask")
         refuse(self, "session_params", "custom_logit_processor")
-        if self.token_ids_logprob and not self.return_logprob:
-            raise BadField("token_ids_logprob", "needs return_logprob to be true")
 
     @property
     def needs_tokenizer(self) -> bool:
@@ -96,10 +98,15 @@ class GenerateBody(Struct, kw_only=True):
         if self.return_text_in_logprobs:
             model.require_text("return_text_in_logprobs")
         prompts, is_batch = self._read_prompts(model)
-        if isinstance(self.sampling_params, list):
-            job = self._make_mixed_job(model, prompts, self.sampling_params)
+        if len(prompts) > MAX_CHOICES:
+            raise BadField(self._prompt_field, f"has more than {MAX_CHOICES} prompts")
+        scorings = self._read_scorings(len(prompts))
+        params = self.sampling_params if self.sampling_params is not None else SamplingParams()
+        if isinstance(params, list) or len(set(scorings)) > 1:
+            own_params = _spread("sampling_params", params, len(prompts))
+            job = self._make_mixed_job(model, prompts, own_params, scorings)
         else:
-            job = self._make_job(model, prompts, self.sampling_params or SamplingParams())
+            job = self._make_job(model, prompts, params, scorings[0])
         style = Style(
             is_streamed=bool(self.stream),
             is_batch=is_batch or job.n > 1,
@@ -109,12 +116,21 @@ class GenerateBody(Struct, kw_only=True):
         job = name_choices(job, self.rid or secrets.token_hex(16), style.is_batch)
         return job, GenerateReply(model, style, [own for _, own in job.rids])
 
-    @property
-    def _scoring(self) -> Scoring | None:
-        if not self.return_logprob:
-            return None
-        start = None if self.logprob_start_len == -1 else self.logprob_start_len
-        return Scoring(self.top_logprobs_num or 0, start, tuple(self.token_ids_logprob or ()))
+    def _read_scorings(self, count: int) -> list[Scoring | None]:
+        columns = zip(
+            _spread("return_logprob", self.return_logprob, count),
+            _spread("top_logprobs_num", self.top_logprobs_num, count),
+            _spread("logprob_start_len", self.logprob_start_len, count),
+            _spread("token_ids_logprob", _read_watched(self.token_ids_logprob or []), count),
+            strict=True,
+        )
+        scorings = [
+            Scoring(num_top or 0, None if start == -1 else start, watched) if is_wanted else None
+            for is_wanted, num_top, start, watched in columns
+        ]
+        if self.token_ids_logprob and not any(scorings):
+            raise BadField("token_ids_logprob", "needs return_logprob to be true")
+        return scorings
 
     @property
     def _prompt_field(self) -> str:
@@ -131,7 +147,9 @@ class GenerateBody(Struct, kw_only=True):
         ids = bytes(self.input_ids)
         return decode_id_lists(ids, "input_ids", model.vocab_size), bool(LISTS_OF_IDS.match(ids))
 
-    def _make_job(self, model: ServedModel, prompts: Prompts, params: SamplingParams) -> Job:
+    def _make_job(
+        self, model: ServedModel, prompts: Prompts, params: SamplingParams, scoring: Scoring | None
+    ) -> Job:
         is_unset = params.max_tokens is UNSET
         changes = {n: value for n in TOP_LEVEL_FIELDS if (value := getattr(self, n)) is not None}
         params = replace(params, **changes)
@@ -141,7 +159,7 @@ class GenerateBody(Struct, kw_only=True):
                 replace(params, max_tokens=None) if is_unset else params,
                 prompts,
                 prompt_field=self._prompt_field,
-                scoring=self._scoring,
+                scoring=scoring,
                 default_max_tokens=DEFAULT_MAX_TOKENS if is_unset else model.engine.max_length,
             )
         except BadField as error:
@@ -149,17 +167,41 @@ class GenerateBody(Struct, kw_only=True):
         return constrain(model, job, params, find_structure(params))
 
     def _make_mixed_job(
-        self, model: ServedModel, prompts: Prompts, params: list[SamplingParams]
+        self,
+        model: ServedModel,
+        prompts: Prompts,
+        params: list[SamplingParams],
+        scorings: list[Scoring | None],
     ) -> Job:
         """Each prompt has settings of its own, but for those that a job has only once."""
-        if len(params) != len(prompts):
-            raise BadField("sampling_params", f"a list needs {len(prompts)} entries, one a prompt")
         for name in SHARED_FIELDS:
             if any(getattr(other, name) != getattr(params[0], name) for other in params):
                 raise BadField("sampling_params", f"{name} must be the same in every entry")
         if len(prompts) * (params[0].n or 1) > MAX_CHOICES:
             raise BadField("sampling_params", f"the entries times n exceed {MAX_CHOICES}")
-        jobs = [self._make_job(model, [p], own) for p, own in zip(prompts, params, strict=True)]
+        jobs = [
+            self._make_job(model, [prompt], own, scoring)
+            for prompt, own, scoring in zip(prompts, params, scorings, strict=True)
+        ]
         if sum(job.n * len(job.prompts[0].tokens) for job in jobs) > MAX_JOB_TOKENS:
             raise BadField(self._prompt_field, f"the tokens times n exceed {MAX_JOB_TOKENS}")
         return replace(jobs[0], prompts=[job.prompts[0] for job in jobs])
+
+
+def _spread(field: str, given: T | list[T], num_prompts: int) -> list[T]:
+    """A value for each prompt, from a list of them or from one for all."""
+    if not isinstance(given, list):
+        return [given] * num_prompts
+    if len(given) != num_prompts:
+        raise BadField(field, f"a list needs {num_prompts} entries, one a prompt")
+    return given
+
+
+def _read_watched(given: list[int | list[int] | None]) -> tuple[int, ...] | list[tuple[int, ...]]:
+    shared = tuple(entry for entry in given if isinstance(entry, int))
+    if given and not shared:
+        return [tuple(entry) if isinstance(entry, list) else () for entry in given]
+    if len(shared) < len(given) or len(shared) > MAX_WATCHED_TOKENS:
+        problem = f"must be up to {MAX_WATCHED_TOKENS} ids, or such a list for each prompt"
+        raise BadField("token_ids_logprob", problem)
+    return shared

@@ -104,8 +104,13 @@ def check_kept_logprobs(job: Job, is_streamed: bool, length_field: str) -> None:
 def check_text_length(model: ServedModel, num_chars: int, field: str) -> None:
     """Spare the tokenizer a text that cannot fit: it needs far more memory than the text does."""
     if num_chars > MAX_CHARS_PER_TOKEN * model.engine.max_length:
-        context = f"the context length of {model.engine.max_length} tokens"
-        raise BadField(field, f"{num_chars} characters are too many for {context}")
+        raise _overflow(model, field, f"{num_chars} characters are too many")
+
+
+def _overflow(model: ServedModel, field: str, problem: str) -> BadField:
+    """Clients that shorten a conversation and try again look for OpenAI's words for the limit."""
+    limit = f"This model's maximum context length is {model.engine.max_length} tokens"
+    return BadField(field, f"{problem}. {limit}")
 
 
 def _make_prompt(tokens: "array[int]", sampling: Sampling, scoring: Scoring | None) -> Prompt:
@@ -163,13 +168,12 @@ def _fit_output(
     """The most tokens to generate after a prompt of this length."""
     field, wanted = _find_wanted(fields)
     room = model.engine.max_length - length
-    context = f"the context length of {model.engine.max_length} tokens"
     if room < (0 if wanted == 0 else 1):
-        raise BadField(prompt_field, f"{length} tokens leave no room for output in {context}")
+        raise _overflow(model, prompt_field, f"{length} tokens leave no room for output")
     if wanted is None:
         return min(default, room)
     if wanted > room and not model.settings.get("allow_auto_truncate"):
-        raise BadField(field, f"{wanted} tokens and the prompt's {length} exceed {context}")
+        raise _overflow(model, field, f"{wanted} tokens and the prompt's {length} are too many")
     return min(wanted, room)
 
 

@@ -32,6 +32,7 @@ class OpenAiFields(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    return_prompt_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     rid: Rid | list[Rid] | None = None
 
@@ -56,16 +57,26 @@ class OpenAiBody(OpenAiFields, kw_only=True):
     echo: Any = None
     function_call: Any = None
     functions: Any = None
+    input_ids: Any = None
     lora_path: Any = None
     modalities: Any = None
     prediction: Any = None
+    reasoning: Any = None
     reasoning_effort: Any = None
+    return_cached_tokens_details: Any = None
     return_hidden_states: Any = None
+    return_input_ids_in_sglext: Any = None
+    return_meta_info: Any = None
+    return_output_ids_in_sglext: Any = None
     return_routed_experts: Any = None
+    return_sampling_mask: Any = None
+    return_spec_tokens_details: Any = None
     session_params: Any = None
     suffix: Any = None
+    thinking: Any = None
     tool_choice: Any = None
     tools: Any = None
+    watermark: Any = None
     web_search_options: Any = None
 
     def __post_init__(self) -> None:
@@ -86,12 +97,15 @@ class OpenAiReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    token_id_fields: ClassVar[tuple[str, ...]] = ("token_ids",)
 
     def __init__(self, model: ServedModel, fields: OpenAiFields) -> None:
         self.is_streamed = bool(fields.stream)
         self._tokenizer = model.tokenizer
         self._options = fields.stream_options or StreamOptions()
         self._has_token_ids = bool(fields.return_token_ids) or not model.has_text
+        self._has_prompt_ids = bool(fields.return_token_ids or fields.return_prompt_token_ids)
+        self._prompt_ids: dict[int, Raw] = {}  # by prompt, which its choices share
         rid = fields.rid if isinstance(fields.rid, str) else None
         self._header = {
             "id": rid or f"{self.id_prefix}-{secrets.token_hex(16)}",
@@ -144,14 +158,21 @@ class OpenAiReply(ABC):
         return data_event(chunk)
 
     def _render_choice(self, choice: Choice, delta: Delta) -> Json:
-        return {
+        is_first = choice not in self._started
+        rendered = {
             "index": choice.index,
-            **self._render_text(delta.text, is_first=choice not in self._started),
+            **self._render_text(delta.text, is_first),
             "logprobs": None if delta.scores is None else self._render_logprobs(delta.scores),
             "finish_reason": choice.finish_reason,
             "matched_stop": choice.matched_stop,
-            **({"token_ids": delta.tokens} if self._has_token_ids else {}),
         }
+        if self._has_token_ids:
+            rendered |= dict.fromkeys(self.token_id_fields, delta.tokens)
+        if self._has_prompt_ids and is_first:
+            if (key := id(choice.prompt)) not in self._prompt_ids:
+                self._prompt_ids[key] = Raw(encode(choice.prompt.tokens.tolist()))
+            rendered["prompt_token_ids"] = self._prompt_ids[key]
+        return rendered
 
     def _name_token(self, token: int) -> str:
         """A token's text, or its bytes spelled out if they are part of a character."""

@@ -27,6 +27,7 @@ Conversion = type[TokenizeBody] | type[DetokenizeBody]
 MAX_INLINE_BODY_BYTES = 2**18
 MAX_INLINE_TEXT_BYTES = 1024
 MAX_INLINE_LOGPROBS = 256
+MAX_INLINE_IDS = 2**15  # of the prompts, which a reply may list
 NUM_TEXT_THREADS = 4
 REQUESTS_PER_TURN = 16  # of the loop, so that steps are launched in the midst of a burst
 
@@ -75,7 +76,8 @@ class Pipeline:
                 return await EventStream(request, generation, reply, self._threads).run()
         await generation.complete()
         num_logprobs = sum(c.prompt.count_logprobs(c.num_tokens) for c in generation.choices)
-        is_long = num_logprobs > MAX_INLINE_LOGPROBS
+        num_ids = sum(len(choice.prompt.tokens) for choice in generation.choices)
+        is_long = num_logprobs > MAX_INLINE_LOGPROBS or num_ids > MAX_INLINE_IDS
         body = await self._run(partial(reply.whole, generation.choices), is_long)
         return web.Response(body=body, content_type="application/json")
 

@@ -7,25 +7,27 @@ from msgspec import Struct
 from serve.api.errors import BadField
 from serve.text.reasoning import Reasoning
 
-# A model can only be told whether to reason, so the one effort is its usual one.
-ReasoningEffort = Literal["none", "medium"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
 
 
 class Thinking(Struct, frozen=True):
     field: str  # of the body
     mode: Literal["enabled", "adaptive", "disabled"]  # "adaptive" suits any model
+    effort: ReasoningEffort | None = None
 
-    def to_variables(self) -> dict[str, bool]:
+    def to_variables(self) -> dict[str, object]:
         """Qwen's templates read the first name, and DeepSeek's the second."""
-        return dict.fromkeys(("enable_thinking", "thinking"), self.mode != "disabled")
+        switches = dict.fromkeys(("enable_thinking", "thinking"), self.mode != "disabled")
+        return {**switches, **({"reasoning_effort": self.effort} if self.effort else {})}
 
-    def check(self, reasoning: Reasoning | None) -> None:
+    def check(self, reasoning: Reasoning | None, template: str) -> None:
         """`reasoning` is what can follow a prompt that was made with these variables."""
-        if self.mode == "enabled" and not reasoning:
+        is_read = self.effort and "reasoning_effort" in template
+        if self.mode == "enabled" and not (reasoning or is_read):
             raise BadField(self.field, "this model does not reason here; see --reasoning-parser")
         if self.mode == "disabled" and reasoning and reasoning.is_open:
             raise BadField(self.field, "this model always reasons")
 
 
 def read_effort(field: str, effort: ReasoningEffort | None) -> Thinking | None:
-    return Thinking(field, "disabled" if effort == "none" else "enabled") if effort else None
+    return effort and Thinking(field, "disabled" if effort == "none" else "enabled", effort)

@@ -70,8 +70,9 @@ class ResponsesBody(SamplingFields, kw_only=True):
     thinking_token_budget: Annotated[int, Meta(ge=1)] | None = None
     text: TextOptions | None = None
     chat_template_kwargs: Json | None = None
-    metadata: dict[str, str] | None = None
+    metadata: Json | None = None
     stream: bool | None = None
+    store: bool | None = None  # OpenAI's default is true; the response says that it was not stored
 
     background: Any = None
     context_management: Any = None
@@ -81,12 +82,11 @@ class ResponsesBody(SamplingFields, kw_only=True):
     moderation: Any = None
     previous_response_id: Any = None
     prompt: Any = None
-    store: Any = None
     top_logprobs: Any = None
     truncation: Any = None
 
     def __post_init__(self) -> None:
-        refuse(self, "background", "conversation", "previous_response_id", "prompt", "store")
+        refuse(self, "background", "conversation", "previous_response_id", "prompt")
         refuse(self, "context_management", "max_tool_calls", "moderation", "top_logprobs")
         refuse(self, "max_completion_tokens")
         refuse(self, *NEUTRAL_VALUES, neutral=NEUTRAL_VALUES)

@@ -64,6 +64,22 @@ def test_each_prompt_may_have_its_own_settings(server):
     assert [len(item["output_ids"]) for item in items] == [3, 0]
 
 
+def test_each_prompt_may_ask_for_its_own_logprobs(server):
+    fields = {
+        "input_ids": [[1, 2, 3]] * 3,
+        "return_logprob": [True, False, True],
+        "logprob_start_len": [1, 0, -1],
+        "top_logprobs_num": [0, 0, 2],
+        "token_ids_logprob": [[5, 6], None, []],
+    }
+    items = generate(server, {"max_new_tokens": 1}, **fields).json
+    first, second, third = (item["meta_info"] for item in items)
+    assert [entry[1] for entry in first["input_token_logprobs"]] == [2, 3]
+    assert [entry[1] for entry in first["output_token_ids_logprobs"][0]] == [5, 6]
+    assert not any("logprobs" in name for name in second)
+    assert (third["input_token_logprobs"], len(third["output_top_logprobs"][0])) == ([], 2)
+
+
 @pytest.mark.parametrize("is_incremental", [False, True])
 def test_a_stream_adds_up_to_the_whole_reply(launch, is_incremental):
     def grown(item):
@@ -102,6 +118,9 @@ def test_logprobs_are_triples(server):
         ({"rid": ["a", "b"]}, "rid"),
         ({"return_logprob": True, "token_ids_logprob": [-1]}, "token_ids_logprob"),
         ({"token_ids_logprob": [1]}, "token_ids_logprob"),
+        ({"return_logprob": True, "token_ids_logprob": [1, [2]]}, "token_ids_logprob"),
+        ({"return_logprob": True, "token_ids_logprob": [1] * 257}, "token_ids_logprob"),
+        ({"return_logprob": [True, True]}, "return_logprob"),
         ({"params": {"regex": "[a-"}}, "regex"),
         ({"params": {"json_schema": "{"}}, "json_schema"),
         ({"params": {"max_new_tokens": 10**6}}, "max_new_tokens"),

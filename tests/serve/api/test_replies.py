@@ -53,6 +53,21 @@ def test_streamed_equals_whole(server, route, fields):
     assert (last["choices"], last["usage"]) == ([], whole["usage"])
 
 
+def test_token_ids_come_under_sglangs_names(server):
+    tokens = server.say("one two")
+    reply = server.complete(prompt=[[5, 6], [7]], max_tokens=2, return_token_ids=True).json
+    assert [choice["prompt_token_ids"] for choice in reply["choices"]] == [[5, 6], [7]]
+    (choice,) = server.chat(max_tokens=2, return_token_ids=True).json["choices"]
+    assert choice["response_token_ids"] == tokens
+    (choice,) = server.chat(max_tokens=2, return_prompt_token_ids=True).json["choices"]
+    assert choice["prompt_token_ids"] == list(server.engine.submitted[-1].prompt)
+
+
+def test_an_overflow_is_told_in_the_words_that_clients_look_for(server):
+    for fields in ({"max_tokens": 65536}, {"prompt": [5] * 65536}):
+        assert "maximum context length is 65536" in server.complete(**fields).json["message"]
+
+
 @pytest.mark.parametrize(
     ("fields", "text", "reason", "matched"),
     [

@@ -122,11 +122,15 @@ def test_an_aborted_response_is_cancelled(server, stream):
     assert b'"status":"cancelled"' in server.finish(client).body
 
 
+def test_a_response_says_that_it_was_not_stored(server):
+    reply = server.fetch("/v1/responses", {"input": "Hi", "max_output_tokens": 1, "store": True})
+    assert reply.json["store"] is False
+
+
 def test_what_cannot_be_honoured_is_refused(server, client):
     for field, value in [
         ("previous_response_id", "resp_1"),
         ("conversation", "conv_1"),
-        ("store", True),
         ("background", True),
         ("truncation", "auto"),
         ("include", ["message.output_text.logprobs"]),
@@ -145,7 +149,7 @@ def test_what_cannot_be_honoured_is_refused(server, client):
                 }
             ],
         ),
-        ("reasoning", {"effort": "high"}),
+        ("reasoning", {"effort": "great"}),
         ("max_output_tokens", 10**6),
         ("input", []),
         ("input", [{"role": "user"}]),

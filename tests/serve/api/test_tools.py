@@ -214,3 +214,11 @@ def test_the_final_message_is_continued(server, begun, reasoning, content):
     fields = {"continue_final_message": True, "skip_special_tokens": False}
     assert ask(server, " so</think>", messages, [], **fields) == (reasoning, content, [], "stop")
     assert last_prompt(server).endswith(f"assistant\n{begun}")
+
+
+def test_an_effort_reaches_the_template_or_is_refused(server, folder):
+    install(server, folder, "Hello")
+    assert server.chat(max_tokens=1, reasoning_effort="high").json["param"] == "reasoning_effort"
+    install(server, folder, "Effort: {{ reasoning_effort }} {{ enable_thinking }}")
+    server.chat(max_tokens=1, reasoning_effort="high")
+    assert last_prompt(server) == "Effort: high True"
