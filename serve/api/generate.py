@@ -25,6 +25,7 @@ from serve.api.sampling import (
 from serve.api.served import ServedModel
 from serve.api.structure import constrain, find_structure
 from serve.request import MAX_WATCHED_TOKENS
+from serve.text.reasoning import Reasoning, choose_reasoning_format
 
 DEFAULT_MAX_TOKENS = 128
 NULL = Raw(b"null")
@@ -65,6 +66,7 @@ class GenerateBody(Struct, kw_only=True):
     top_logprobs_num: TopLogprobs | list[TopLogprobs] | None = None
     token_ids_logprob: list[int | Watched | None] | None = None
     return_text_in_logprobs: bool | None = None
+    require_reasoning: bool | None = None
     priority: Priority | None = None
     cache_salt: Salt | None = None
     extra_key: Salt | None = None
@@ -112,20 +114,31 @@ class GenerateBody(Struct, kw_only=True):
             is_batch=is_batch or job.n > 1,
             is_incremental=bool(model.settings.get("incremental_streaming_output")),
             names_tokens=bool(self.return_text_in_logprobs),
+            reasoning=self._expect_reasoning(model),
         )
         job = name_choices(job, self.rid or secrets.token_hex(16), style.is_batch)
         return job, GenerateReply(model, style, [own for _, own in job.rids])
 
+    def _expect_reasoning(self, model: ServedModel) -> Reasoning | None:
+        if not self.require_reasoning:
+            return None
+        model.require_text("require_reasoning")
+        name = model.settings.get("reasoning_parser")
+        if not (format := choose_reasoning_format(name, model.tokenizer.chat.source)):
+            raise BadField("require_reasoning", "needs a format; see --reasoning-parser")
+        return Reasoning(format, is_open=True)
+
     def _read_scorings(self, count: int) -> list[Scoring | None]:
+        starts = -1 if self.logprob_start_len is None else self.logprob_start_len
         columns = zip(
-            _spread("return_logprob", self.return_logprob, count),
-            _spread("top_logprobs_num", self.top_logprobs_num, count),
-            _spread("logprob_start_len", self.logprob_start_len, count),
+            _spread("return_logprob", self.return_logprob or False, count),
+            _spread("top_logprobs_num", self.top_logprobs_num or 0, count),
+            _spread("logprob_start_len", starts, count),
             _spread("token_ids_logprob", _read_watched(self.token_ids_logprob or []), count),
             strict=True,
         )
         scorings = [
-            Scoring(num_top or 0, None if start == -1 else start, watched) if is_wanted else None
+            Scoring(num_top, None if start == -1 else start, watched) if is_wanted else None
             for is_wanted, num_top, start, watched in columns
         ]
         if self.token_ids_logprob and not any(scorings):
@@ -164,7 +177,9 @@ class GenerateBody(Struct, kw_only=True):
             )
         except BadField as error:
             raise error.rename(NATIVE_NAMES) from None
-        return constrain(model, job, params, find_structure(params))
+        return constrain(
+            model, job, params, find_structure(params), reasoning=self._expect_reasoning(model)
+        )
 
     def _make_mixed_job(
         self,

@@ -15,6 +15,7 @@ from serve.api.openai import MIN_LOGPROB
 from serve.api.served import ServedModel
 from serve.request import Effort, Logprobs
 from serve.text.chat import Json
+from serve.text.reasoning import Reasoning, ReasoningCounter
 
 
 class Style(NamedTuple):
@@ -22,6 +23,7 @@ class Style(NamedTuple):
     is_batch: bool
     is_incremental: bool  # an event has what is new, and not everything so far
     names_tokens: bool
+    reasoning: Reasoning | None  # that the output begins with
 
 
 class GenerateReply:
@@ -33,6 +35,8 @@ class GenerateReply:
         # What each choice has streamed, as JSON, so that repeating it costs only a copy.
         self._streamed: dict[Choice, dict[str, bytes]] = defaultdict(dict)
         self._prompts: dict[Choice, Json] = {}  # the `input_` lists, as JSON
+        closer = style.reasoning.format.closer if style.reasoning else ""
+        self._counters = [ReasoningCounter(closer) for _ in ids]
 
     def whole(self, choices: Sequence[Choice]) -> bytes:
         items = [
@@ -72,6 +76,8 @@ class GenerateReply:
     def _list_gains(self, choice: Choice, delta: Delta) -> Json:
         """The fields that grow with the output."""
         gains: Json = {"text": delta.text, "output_ids": delta.tokens}
+        if self._style.reasoning:
+            self._counters[choice.index].add(map(self._model.tokenizer.token_bytes, delta.tokens))
         if (scores := delta.scores) is not None:
             gains |= self._list_logprobs(choice, "input", [])
             gains |= self._list_logprobs(choice, "output", [(s.token, s.logprobs) for s in scores])
@@ -118,7 +124,7 @@ class GenerateReply:
             "prompt_tokens": len(choice.prompt.tokens),
             "completion_tokens": choice.num_tokens,
             "cached_tokens": choice.num_cached_tokens,
-            "reasoning_tokens": 0,
+            "reasoning_tokens": self._counters[choice.index].num_tokens,
             "weight_version": self._model.weights.version,
             "num_retractions": choice.effort.num_preemptions if choice.effort else 0,
             **gains,

@@ -1,6 +1,7 @@
 """How models mark their reasoning, and where a prompt leaves it."""
 
 import re
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -42,6 +43,21 @@ class Reasoning(Struct, frozen=True):
     def read_body(self, reader: Reader, sink: Sink) -> Reading[None]:
         yield from reader.pass_prose((self.format.closer,), sink)
         yield from reader.drop(self.format.closer)
+
+
+class ReasoningCounter:
+    """For an output that is not parsed: counts its tokens up to and with the closer."""
+
+    def __init__(self, closer: str) -> None:
+        self.num_tokens = 0
+        self._closer, self._tail = closer.encode(), b""
+
+    def add(self, tokens: Iterable[bytes]) -> None:
+        for token in tokens:
+            if self._closer in self._tail:
+                return
+            self._tail = self._tail[-len(self._closer) :] + token
+            self.num_tokens += 1
 
 
 def choose_reasoning_format(name: str | None, template: str) -> ReasoningFormat | None:

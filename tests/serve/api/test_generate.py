@@ -99,6 +99,16 @@ def test_a_stream_adds_up_to_the_whole_reply(launch, is_incremental):
         assert [entry for part in parts for entry in part[index]] == expected
 
 
+def test_required_reasoning_is_counted_and_comes_before_the_grammar(launch):
+    server = launch(settings={"reasoning_parser": "qwen3"})
+    server.say("Hm</think> 7<|im_end|>")
+    for stream in (False, True):
+        answer = generate(server, {"regex": " 7"}, require_reasoning=True, stream=stream)
+        item = answer.events[-1] if stream else answer.json
+        assert item["text"] == "Hm</think> 7"
+        assert item["meta_info"]["reasoning_tokens"] == len(server.tokenizer.encode("Hm</think>"))
+
+
 def test_logprobs_are_triples(server):
     (token,) = server.say(" word")
     for has_text, text in ((False, None), (True, " word")):
@@ -121,6 +131,7 @@ def test_logprobs_are_triples(server):
         ({"return_logprob": True, "token_ids_logprob": [1, [2]]}, "token_ids_logprob"),
         ({"return_logprob": True, "token_ids_logprob": [1] * 257}, "token_ids_logprob"),
         ({"return_logprob": [True, True]}, "return_logprob"),
+        ({"require_reasoning": True}, "require_reasoning"),
         ({"params": {"regex": "[a-"}}, "regex"),
         ({"params": {"json_schema": "{"}}, "json_schema"),
         ({"params": {"max_new_tokens": 10**6}}, "max_new_tokens"),
