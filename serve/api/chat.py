@@ -14,7 +14,7 @@ from serve.api.route import Reply
 from serve.api.sampling import Scoring, TopLogprobs
 from serve.api.served import ServedModel
 from serve.api.structure import constrain, find_structure
-from serve.api.thinking import ReasoningEffort, Thinking, read_effort
+from serve.api.thinking import ReasoningEffort, ReasoningWish, Thinking, read_effort
 from serve.text.chat import Json, TemplateError, reads_tools
 from serve.text.output import Syntax
 from serve.text.reasoning import Reasoning, choose_reasoning_format, expect_reasoning
@@ -36,7 +36,9 @@ class Turn(NamedTuple):
 class ChatBody(OpenAiBody, kw_only=True):
     supported: ClassVar[tuple[str, ...]] = (
         "continue_final_message",
+        "reasoning",
         "reasoning_effort",
+        "thinking",
         "tool_choice",
         "tools",
     )
@@ -53,6 +55,8 @@ class ChatBody(OpenAiBody, kw_only=True):
     separate_reasoning: bool | None = None
     stream_reasoning: bool | None = None
     reasoning_effort: ReasoningEffort | None = None
+    reasoning: ReasoningWish | None = None
+    thinking: ReasoningWish | None = None
     thinking_token_budget: Annotated[int, Meta(ge=1)] | None = None
 
     @property
@@ -64,7 +68,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         return self.has_grammar or bool(self.tools)
 
     def translate(self, model: ServedModel) -> tuple[Job, Reply]:
-        job = self.to_job(model, read_effort("reasoning_effort", self.reasoning_effort))
+        job = self.to_job(model, self._read_thinking())
         reply = ParsedChatReply(model, self, job.syntax) if job.syntax else ChatReply(model, self)
         return job, reply
 
@@ -108,6 +112,13 @@ class ChatBody(OpenAiBody, kw_only=True):
         if thinking:
             thinking.check(reasoning, source)
         return Turn(prompt, tools, reasoning)
+
+    def _read_thinking(self) -> Thinking | None:
+        if self.thinking and self.reasoning:
+            raise BadField("thinking", "cannot be combined with reasoning")
+        if wish := self.thinking or self.reasoning:
+            return wish.read("thinking" if self.thinking else "reasoning", self.reasoning_effort)
+        return read_effort("reasoning_effort", self.reasoning_effort)
 
     def _find_begun_text(self, last: Json) -> str:
         """What the client has written of the turn that it asks for."""

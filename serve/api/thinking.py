@@ -8,11 +8,12 @@ from serve.api.errors import BadField
 from serve.text.reasoning import Reasoning
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max"]
+Mode = Literal["enabled", "adaptive", "disabled"]  # "adaptive" suits any model
 
 
 class Thinking(Struct, frozen=True):
     field: str  # of the body
-    mode: Literal["enabled", "adaptive", "disabled"]  # "adaptive" suits any model
+    mode: Mode
     effort: ReasoningEffort | None = None
 
     def to_variables(self) -> dict[str, object]:
@@ -31,3 +32,18 @@ class Thinking(Struct, frozen=True):
 
 def read_effort(field: str, effort: ReasoningEffort | None) -> Thinking | None:
     return effort and Thinking(field, "disabled" if effort == "none" else "enabled", effort)
+
+
+class ReasoningWish(Struct, forbid_unknown_fields=True):
+    """Chat's `reasoning`, as OpenRouter has it, and its `thinking`, as DeepSeek has."""
+
+    type: Mode | None = None
+    enabled: bool | None = None
+    effort: ReasoningEffort | None = None
+
+    def read(self, field: str, effort: ReasoningEffort | None) -> Thinking | None:
+        """Its own effort wins over the one that is given, and a switch over both."""
+        effort, mode = self.effort or effort, self.type
+        if self.enabled is not None:
+            mode = mode or ("enabled" if self.enabled else "disabled")
+        return Thinking(field, mode, effort) if mode else read_effort(field, effort)

@@ -220,5 +220,11 @@ def test_an_effort_reaches_the_template_or_is_refused(server, folder):
     install(server, folder, "Hello")
     assert server.chat(max_tokens=1, reasoning_effort="high").json["param"] == "reasoning_effort"
     install(server, folder, "Effort: {{ reasoning_effort }} {{ enable_thinking }}")
-    server.chat(max_tokens=1, reasoning_effort="high")
-    assert last_prompt(server) == "Effort: high True"
+    for fields, expected in [
+        ({"reasoning_effort": "high"}, "high True"),
+        ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "low True"),
+        ({"reasoning": {"enabled": False}}, " False"),
+        ({"thinking": {"type": "disabled"}, "reasoning_effort": "max"}, "max False"),
+    ]:
+        assert server.chat(max_tokens=1, **fields).status == 200
+        assert last_prompt(server) == f"Effort: {expected}"
