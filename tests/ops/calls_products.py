@@ -25,7 +25,7 @@ def call(operation, layout, num_tokens, dtype):
         gains, weights = torch.empty(num_tokens, 8), (matrix(2, 512, 512), matrix(2, 512, 256))
         mix_experts(hidden, gains.int(), gains, *weights, 0, 16, hidden[None])
     else:
-        operation(hidden, matrix(256, 512), hidden[0])
+        operation(hidden, matrix(256, 512), hidden[0, :256])
 
 
 def call_for_compiling():
