@@ -8,6 +8,8 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from launch.errors import LaunchError
+from model.checkpoint import list_files
+from model.errors import ModelError
 from serve.api.access import Access
 from serve.api.control import read_order
 from serve.api.envelopes import json_response
@@ -52,7 +54,7 @@ async def update_weights(request: web.Request, model: ServedModel, access: Acces
 async def _update(model: ServedModel, body: UpdateBody) -> str | None:
     try:
         folder = await asyncio.to_thread(_find_folder, model, body)
-    except (LaunchError, OSError) as error:
+    except (LaunchError, ModelError, OSError) as error:
         return str(error)
     failure = await model.engine.update_weights(folder, bool(body.abort_all_requests))
     if not failure:
@@ -68,4 +70,7 @@ def _find_folder(model: ServedModel, body: UpdateBody) -> Path:
         download_dir=model.settings.get("download_dir"),
         trust_remote_code=bool(model.settings.get("trust_remote_code")),
     )
-    return find_folders(config, may_download=True).model.absolute()
+    folder = find_folders(config, may_download=True).model.absolute()
+    if body.load_format == "safetensors":
+        list_files(folder, body.load_format)  # raises if there are none
+    return folder

@@ -7,7 +7,8 @@ from tokenizers import Tokenizer
 
 from tools.bench.__main__ import main
 from tools.bench.client import BenchError, Stream, connect
-from tools.bench.cpu import measure_cpu, start_server, summarize_cpu
+from tools.bench.cpu import measure_cpu, summarize_cpu
+from tools.bench.null_server import null_server
 from tools.bench.report import Report, read_report, summarize
 from tools.bench.routes import ROUTES
 from tools.bench.workloads import WORKLOADS, Group, Job, draw
@@ -16,7 +17,7 @@ from tools.null_runner import WORDS
 
 @pytest.fixture(scope="module")
 def server():
-    with start_server(step_ms=0) as server:
+    with null_server(step_ms=0) as server:
         yield server
 
 

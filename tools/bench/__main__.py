@@ -66,9 +66,10 @@ def plot(options: argparse.Namespace) -> None:
 
 def cpu(options: argparse.Namespace) -> None:
     """Measure Lockstep's CPU time per streamed token, with a runner that computes nothing."""
-    from tools.bench.cpu import measure_cpu, start_server  # only this command needs Lockstep
+    from tools.bench.cpu import measure_cpu  # only this command needs Lockstep
+    from tools.bench.null_server import null_server
 
-    with start_server(options.step_ms) as server:
+    with null_server(options.step_ms) as server:
         for count in options.streams:
             rows = measure_cpu(server, options.routes, count, options.tokens, options.rounds)
             print(f"Streams: {count}\n{format_table(uvloop.run(rows))}", flush=True)

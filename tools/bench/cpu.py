@@ -1,52 +1,21 @@
 """Rank 0's CPU time for each streamed token: HTTP, text, scheduling and the step loop together."""
 
 import asyncio
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from os import environ
-from pathlib import Path
+from collections.abc import Sequence
 from random import Random
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from launch.status import STATUS_VARIABLE
-from serve.config import API_KEY_VARIABLE
-from tools.bench import null_server
 from tools.bench.client import Client, Stream, connect
 from tools.bench.null_server import NullServer
 from tools.bench.report import Figures, summarize
 from tools.bench.routes import ROUTES, Route
-from tools.bench.shape import write_shape
 from tools.bench.workloads import SAMPLED, Group, Job, tokens
 
-SERVER_OPTIONS = (
-    *("--load-format=dummy", "--device=cpu", "--port=0", "--log-level=warning"),
-    "--incremental-streaming-output",
-    "--tool-call-parser=deepseekv3",  # the format that needs no template of its own
-)
 EARLY, LATE = (0.15, 0.35), (0.65, 0.85)  # shares of a run's tokens, clear of its start and end
 SAMPLE_INTERVAL_S = 0.05
-
-
-@contextmanager
-def start_server(step_ms: float) -> Iterator[NullServer]:
-    """A server around the null runner, on which all of `ROUTES` work."""
-    with TemporaryDirectory() as name:
-        folder, status = Path(name), Path(name, "status")
-        write_shape(null_server.SHAPE, folder)
-        command = [sys.executable, "-m", null_server.__name__, f"--step-ms={step_ms}"]
-        command += [f"--model-path={folder}", *SERVER_OPTIONS]
-        env = {**environ, STATUS_VARIABLE: str(status), API_KEY_VARIABLE: ""}
-        with subprocess.Popen(command, cwd=null_server.ROOT, env=env) as process:
-            try:
-                yield NullServer(null_server._wait_for_url(process, status), process.pid)
-            finally:
-                process.kill()
 
 
 async def measure_cpu(

@@ -24,6 +24,11 @@ from tools.null_runner import NullRunner
 ROOT = Path(__file__).resolve().parents[2]
 SHAPE = "qwen3-0.6b"
 START_TIMEOUT_S = 180
+OPTIONS = (
+    *("--load-format=dummy", "--device=cpu", "--port=0", "--log-level=warning"),
+    "--incremental-streaming-output",
+    "--tool-call-parser=deepseekv3",  # the format that needs no template of its own
+)
 
 
 class NullServer(NamedTuple):
@@ -38,9 +43,8 @@ def null_server(step_ms: float) -> Iterator[NullServer]:
         folder, status = Path(name), Path(name, "status")
         write_shape(SHAPE, folder)
         command = [sys.executable, "-m", __name__, f"--step-ms={step_ms}", f"--model-path={folder}"]
-        command += ["--load-format=dummy", "--device=cpu", "--port=0", "--log-level=warning"]
         env = {**environ, STATUS_VARIABLE: str(status), API_KEY_VARIABLE: ""}
-        with subprocess.Popen(command, cwd=ROOT, env=env) as process:
+        with subprocess.Popen([*command, *OPTIONS], cwd=ROOT, env=env) as process:
             try:
                 yield NullServer(_wait_for_url(process, status), process.pid)
             finally:
