@@ -49,8 +49,9 @@ def drafts(options: argparse.Namespace) -> None:
     """Time code editing, extraction and chat on a trained model, and count accepted drafts."""
 
     async def session() -> dict[str, Figures]:
-        async with connect(options.url, options.api_key) as client:
-            return await measure_drafts(client)
+        key = options.api_key
+        async with connect(options.url, key) as ours, connect(options.baseline, key) as baseline:
+            return await measure_drafts(ours, baseline)
 
     print(format_table(uvloop.run(session())))
 
@@ -133,7 +134,9 @@ def _build_parser() -> argparse.ArgumentParser:
     option("--json", type=Path, help="also write every run's figures to this file")
     option("--label", default="Lockstep", help="the server's name in plots (default: %(default)s)")
 
-    _add_server_options(command(drafts))
+    option = command(drafts)
+    option("baseline", type=_url, help="a server of the same model without speculation")
+    _add_server_options(option)
 
     option = command(plot)
     option("reports", nargs="+", type=Path, help="files from run --json")
