@@ -23,7 +23,7 @@ def place_tokens(inputs: Tensor, tables: RowTables, page_size: int, places: Plac
     slot = find_slots(tables.pages, row, key, page_size)
 
     depth, mask = torch.zeros_like(node), in_tree << node
-    for _ in range(tables.tree_tokens.shape[1] - 1):
+    while node.any():
         depth += node > 0
         node = torch.where(node > 0, tables.tree_parents[row, node], 0)
         mask |= in_tree << node

@@ -41,7 +41,12 @@ class StepInputs:
         self._page_size = capacity.page_size
 
     def write(
-        self, spans: Spans, work: Ints, num_tokens: int, num_streams: int, tokens: Ints = NO_TOKENS
+        self,
+        spans: Spans,
+        work: Ints,
+        num_tokens: int,
+        num_streams: int,
+        tokens: np.ndarray = NO_TOKENS,
     ) -> None:
         """Lay out some streams and then chunks of `tokens`, padded to `num_tokens`."""
         flat = np.zeros(self._work_offset(num_tokens) + len(work), np.int32)
@@ -62,9 +67,6 @@ class StepInputs:
         tree_widths[spans.start[:num_streams]] = spans.width[:num_streams]
         tree_widths[chunks] = 1
         upload_into(self._buffer, flat)
-
-    def write_work(self, work: Ints, num_tokens: int) -> None:
-        upload_into(self.work(num_tokens), work)
 
     def place(self, tables: RowTables, num_tokens: int) -> Places:
         """Work out on the device where the tokens stand."""

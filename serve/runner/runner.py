@@ -31,7 +31,6 @@ class Begun(NamedTuple):
 
     plan: StepPlan
     spans: Spans
-    num_tokens: int  # with padding
     guesses: Tensor | None
     scores: LogprobQuery | None
 
@@ -83,7 +82,7 @@ class Runner:
         scores = None
         if len(plan.scores):
             scores = self.sampler.score(plan.scores, spans.row.repeat(spans.width), hidden)
-        begun = Begun(plan, spans, num_tokens, guesses, scores)
+        begun = Begun(plan, spans, guesses, scores)
         return HalfStep(wait_for_drafts, partial(self._finish, begun))
 
     def draft(self, streams: Spans, graph_sizes: list[int]) -> Tensor | None:
@@ -131,13 +130,13 @@ class Runner:
 
     @torch.inference_mode()
     def _finish(self, begun: Begun, masks: Masks | None) -> PendingStep:
-        plan, spans, num_tokens, guesses, scores = begun
+        plan, spans, guesses, scores = begun
         counts = count_nodes(plan)
         num_nodes = min(pad(int(counts.sum()), self.graph_sizes), self.capacity.max_nodes)
         rows = spans.row.repeat(counts)
         logprobs = self.sampler.launch(rows, num_nodes, plan.num_constrained > 0, masks)
         outputs = [self.sampler.accepted[:num_nodes], *([] if guesses is None else [guesses])]
         copies = Download(outputs, self.device)
-        self.drafter.follow(spans, num_tokens)
+        self.drafter.follow(plan, self.graph_sizes)
         wait = partial(read_result, copies, counts[: plan.num_sampling], logprobs, scores)
         return PendingStep(copies.is_done, wait)

@@ -203,7 +203,7 @@ class Trials:
         runner.sampler.stage(min(size, runner.capacity.max_nodes))
         outputs.append(lengths.clone())
         if runner.capacity.max_drafts:
-            runner.drafter.follow(self._spans(plan), size)
+            runner.drafter.follow(plan, [size])
             runner.draft(self._streams(plan), [size])
         return torch.cat([output.flatten().float() for output in outputs])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ops.attention.interface import Spans
 from serve.main import main
+from serve.plan import StepPlan
 from serve.runner.build import build_runner
 from serve.runner.drafters.interface import Drafter, Recipe, Target
 from serve.runner.drafters.recipes import Setting, choose_recipe
@@ -31,8 +32,8 @@ class WrongDrafter(Drafter):
         self._drafts.fill_(WRONG_TOKEN)
         return guesses if guesses is None else guesses.fill_(WRONG_TOKEN)
 
-    def follow(self, spans: Spans, num_tokens: int) -> None:
-        self._real.follow(spans, num_tokens)
+    def follow(self, plan: StepPlan, sizes: Sequence[int]) -> None:
+        self._real.follow(plan, sizes)
 
     def capture(self, sizes: Sequence[int], pool: Any) -> None:
         self._real.capture(sizes, pool)

@@ -1,5 +1,8 @@
 """EAGLE, EAGLE-3 and NextN: drafts from one layer that reads the model's own hidden states."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,8 +10,10 @@ from model.batch import Batch
 from model.drafts.head import DraftHead
 from ops.attention.interface import Geometry
 from ops.tables import Places
+from serve.plan import StepPlan
 from serve.runner.drafters.interface import Target, TreeShape
 from serve.runner.drafters.trees import TreeDrafter
+from serve.runner.graphs import Stage, pad
 
 
 class EagleDrafter(TreeDrafter):
@@ -29,21 +34,42 @@ class EagleDrafter(TreeDrafter):
             (capacity.max_step_tokens, len(head.taps), head.tap_size)
         )
         self.taps = dict(zip(head.taps, self._tapped.unbind(1), strict=True))
+        self._following = Stage(self._follow)
+        self._features = torch.zeros_like(self._hidden)  # of the last pass's tokens
         # One more, for the tokens that are not their page's last.
         self._page_features = self._hidden.new_zeros(
             (capacity.num_pages + 1, self._hidden.shape[1])
         )
 
-    def _predict(self, batch: Batch, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """A root has the model's feature before it, and a draft its parent's output."""
-        rows = batch.places.row
-        of_root = self._page_features[self._find_page_before(batch.places)]
-        of_draft = self._hidden[self._sources[rows, nodes] * (nodes > 0)]
-        return self._model(batch, torch.where((nodes == 0)[:, None], of_root, of_draft))
+    def follow(self, plan: StepPlan, sizes: Sequence[int]) -> None:
+        self._following(pad(int(plan.rows["width"].sum()), sizes))
 
-    def _remember(self, places: Places, sources: Tensor) -> None:
-        capacity, num_tokens = self._target.capacity, len(sources)
-        features = self._model.fuse(self._tapped[:num_tokens])[sources]
+    def capture(self, sizes: Sequence[int], pool: Any) -> None:
+        super().capture(sizes, pool)
+        self._following.capture([(size,) for size in sizes], pool)
+
+    def _predict(self, batch: Batch, nodes: Tensor) -> Tensor:
+        """A root has the model's feature before it, and a draft its parent's output."""
+        of_root = self._page_features[self._find_page_before(batch.places)]
+        of_draft = self._features[self._sources[batch.places.row, nodes] * (nodes > 0)]
+        before = torch.where((nodes == 0)[:, None], of_root, of_draft)
+        hidden, self._features[: len(nodes)] = self._model(batch, before)
+        return hidden
+
+    def _follow(self, num_tokens: int) -> None:
+        """Accepted paths have been moved into place, so every row is now a plain run of tokens.
+
+        Those past a row's length are rejected drafts, whose slots the next step writes again.
+        """
+        places, accepted = self._target.inputs.places(num_tokens), self._target.accepted[:, 0]
+        own = torch.arange(num_tokens, device=accepted.device)
+        moved = accepted[own.clamp(max=len(accepted) - 1)]  # a stream's nodes are its tokens
+        sources = torch.where((places.tree_mask != 0) & (moved >= 0), moved, own)
+        kept = places._replace(token=places.token[sources], position=(places.end - 1).clamp(min=0))
+        self._remember(kept, self._model.fuse(self._tapped[:num_tokens])[sources])
+
+    def _remember(self, places: Places, features: Tensor) -> None:
+        capacity, num_tokens = self._target.capacity, len(features)
         pages_before = self._find_page_before(places)
         carried = self._page_features[pages_before]
 

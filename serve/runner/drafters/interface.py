@@ -9,7 +9,7 @@ from torch import Tensor
 from model.sharding import Shard
 from model.weights import Weights
 from ops.attention.interface import Spans
-from serve.plan import Capacity
+from serve.plan import Capacity, StepPlan
 from serve.runner.inputs import StepInputs
 from serve.runner.table import RequestTable
 
@@ -49,7 +49,7 @@ class Drafter:
         """Launches that fill each stream's tree up to its width. `sizes` are those of graphs."""
         return iter(())
 
-    def follow(self, spans: Spans, num_tokens: int) -> None:
+    def follow(self, plan: StepPlan, sizes: Sequence[int]) -> None:
         """Take in the tokens that the step has just kept."""
 
     def capture(self, sizes: Sequence[int], pool: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model.batch import Batch
@@ -43,15 +44,15 @@ class TreeDrafter(Drafter):
         self.cache = geometry.new_cache(config.num_layers, num_slots, device)
         self._attention = choose_attention(geometry, tables.pages)
         self._inputs = StepInputs(capacity, self._attention, device)
-        self._growth, self._following = Stage(self._grow), Stage(self._follow)
+        self._prediction, self._growth = Stage(self._run_model), Stage(self._grow)
 
         scores = torch.zeros(tables.tree_tokens.shape, device=device)
         self._trees = Trees(tables.tree_tokens, tables.tree_parents, scores)
         self._level = torch.zeros((), dtype=torch.int32, device=device)
-        # For each node, its parent's place among the last pass's tokens and so in `_hidden`.
+        # For each node, its parent's place among the last pass's tokens.
         self._sources = torch.zeros_like(tables.tree_tokens)
         size = capacity.max_drafts, config.hidden_size
-        self._hidden = torch.zeros(size, dtype=config.dtype, device=device)
+        self._hidden = torch.zeros(size, dtype=config.dtype, device=device)  # the head's input
         self.outputs = [self._hidden]
 
     def prepare_passes(self, streams: Spans, sizes: Sequence[int]) -> Iterator[Callable[[], None]]:
@@ -59,78 +60,64 @@ class TreeDrafter(Drafter):
         for level in range(min(shape.depth, int(streams.width.max()) - 1)):
             num_nodes = min(1 + num_nodes * shape.num_branches, shape.width)
             # The children of a tree's last node would come after it, and so be left out.
-            widths = np.minimum(streams.width - 1, num_nodes) * (streams.width - 1 > level)
-            spans = _narrow(streams, widths)
-            num_tokens = min(pad(int(widths.sum()), sizes), len(self._hidden))
+            widths = np.minimum(streams.width - 1, num_nodes)
+            spans = select_rows(streams._replace(width=widths), streams.width - 1 > level)
+            num_tokens = min(pad(int(spans.width.sum()), sizes), len(self._hidden))
             work = self._plan_attention(spans, num_tokens)
             self._inputs.write(spans, work, num_tokens, num_streams=len(spans.row))
             self._level.fill_(level)
+            if level:
+                yield partial(self._prediction, num_tokens)
+            else:
+                yield from self._prepare_roots(spans, num_tokens, sizes)
             yield partial(self._growth, num_tokens)
 
-    def follow(self, spans: Spans, num_tokens: int) -> None:
-        self._following(num_tokens)
-
     def capture(self, sizes: Sequence[int], pool: Any) -> None:
-        self._growth.capture([(size,) for size in clip_sizes(sizes, len(self._hidden))], pool)
-        self._following.capture([(size,) for size in sizes], pool)
+        for stage in (self._prediction, self._growth):
+            stage.capture([(size,) for size in clip_sizes(sizes, len(self._hidden))], pool)
 
-    def _predict(self, batch: Batch, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """Run the draft over trees. Returns its head's input, and what the next pass may read."""
+    def _prepare_roots(
+        self, roots: Spans, num_tokens: int, sizes: Sequence[int]
+    ) -> Iterator[Callable[[], None]]:
+        yield partial(self._prediction, num_tokens)
+
+    def _predict(self, batch: Batch, nodes: Tensor) -> Tensor:
+        """The head's input for each token. `nodes` has their indices in their trees."""
         raise NotImplementedError
 
-    def _remember(self, places: Places, sources: Tensor) -> None:
-        """Write the draft's KV for the kept tokens. Each had the place `sources` in the step."""
-        raise NotImplementedError
+    def _run_model(self, num_tokens: int) -> None:
+        batch = self._batch(self._inputs.place(self._target.table.rows, num_tokens), self._inputs)
+        self._hidden[:num_tokens] = self._predict(batch, self._inputs.tokens(num_tokens)[1])
 
     def _grow(self, num_tokens: int) -> None:
         table, shard, trees = self._target.table, self._target.shard, self._trees
-        rows, nodes, _ = self._inputs.tokens(num_tokens)
-        places = self._inputs.place(table.rows, num_tokens)
-        hidden, self._hidden[:num_tokens] = self._predict(self._batch(places), nodes)
         shape = num_tokens * (shard.rank == 0), len(self._token_ids)
-        logits = hidden.new_empty(shape, dtype=torch.float32)
-        self._head.write_logits(hidden, logits)
+        logits = self._hidden.new_empty(shape, dtype=torch.float32)
+        self._head.write_logits(self._hidden[:num_tokens], logits)
         if shard.rank == 0:
+            rows, nodes, _ = self._inputs.tokens(num_tokens)
+            places = self._inputs.place(table.rows, num_tokens)
             tokens, logprobs = choose_children(
                 logits, self._token_ids, places, table.settings, self._shape.num_branches
             )
             is_newest = places.position - places.num_visible == self._level
             logprobs.masked_fill_(~is_newest[:, None], -torch.inf)
             trees.scores[:, 1:].masked_fill_(self._level == 0, -torch.inf)
-            starts = rows.new_zeros(len(trees.scores) + 1)
+            parents = grow_trees(trees, rows, nodes, tokens, logprobs)
+            starts = rows.new_zeros(len(parents) + 1)
             starts[rows] = torch.arange(num_tokens, dtype=rows.dtype, device=rows.device) - nodes
-            self._sources.copy_(
-                starts[:-1, None] + grow_trees(trees, rows, nodes, tokens, logprobs)
-            )
+            self._sources.copy_(starts[:-1, None] + parents)
         if shard.size > 1:
             shared = trees.tokens, trees.parents, self._sources
             for own, received in zip(shared, shard.broadcast(torch.stack(shared)), strict=True):
                 own.copy_(received)
 
-    def _follow(self, num_tokens: int) -> None:
-        """Accepted paths have been moved into place, so every row is now a plain run of tokens.
-
-        Those past a row's length are rejected drafts, whose slots the next step writes again.
-        """
-        inputs, accepted = self._target.inputs, self._target.accepted[:, 0]
-        places = inputs.places(num_tokens)
-        own = torch.arange(num_tokens, device=accepted.device)
-        moved = accepted[own.clamp(max=len(accepted) - 1)]  # a stream's nodes are its tokens
-        sources = torch.where((places.tree_mask != 0) & (moved >= 0), moved, own)
-        kept = places._replace(
-            token=places.token[sources],
-            position=(places.end - 1).clamp(min=0),
-            num_visible=places.end,
-            tree_mask=torch.zeros_like(places.end),
-        )
-        self._remember(kept, sources)
-
     def _plan_attention(self, spans: Spans, num_tokens: int) -> Ints:
         return self._attention.plan(spans, num_tokens, self._load(num_tokens)).work
 
-    def _batch(self, places: Places) -> Batch:
+    def _batch(self, places: Places, inputs: StepInputs) -> Batch:
         num_tokens = len(places.row)
-        attend = self._attention.bind(self._inputs.work(num_tokens), places, self._load(num_tokens))
+        attend = self._attention.bind(inputs.work(num_tokens), places, self._load(num_tokens))
         return Batch(places, attend, self.cache)
 
     def _load(self, num_tokens: int) -> Load:
@@ -138,10 +125,10 @@ class TreeDrafter(Drafter):
         return min(set(self._attention.loads(num_tokens)) - {Load.NARROW})
 
 
-def _narrow(spans: Spans, widths: Ints) -> Spans:
-    """The same rows with other widths, and without those that get none."""
-    kept = np.flatnonzero(widths)
-    shared = np.minimum.reduceat(spans.shared[: kept[-1] + 1], np.append(0, kept[:-1] + 1))
-    widths = widths[kept]
+def select_rows(spans: Spans, is_kept: NDArray[np.bool_]) -> Spans:
+    """Some of the rows, laid out anew. Each shares the least of the prefixes on its way back."""
+    kept = np.flatnonzero(is_kept)
+    shared = np.minimum.reduceat(np.append(spans.shared, np.int32(0)), np.append(0, kept + 1))[:-1]
+    widths = spans.width[kept]
     starts = widths.cumsum(dtype=np.int32) - widths
     return Spans(spans.row[kept], starts, widths, spans.length[kept], shared)

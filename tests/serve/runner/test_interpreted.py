@@ -26,14 +26,18 @@ def test_the_kernels_serve_a_model(kernel_device, monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the kernels themselves")
-@pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("EAGLE", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["NGRAM", *(pytest.param(name, marks=pytest.mark.slow) for name in ("EAGLE", "STANDALONE"))],
+)
 def test_the_kernels_speculate(kernel_device, monkeypatch, tmp_path, random_widths, algorithm):
     """Trees of this width take wide tiles."""
     heads = {"num_attention_heads": 6, "num_key_value_heads": 1, "num_hidden_layers": 1}
     Head(tmp_path / "head", "eagle", save_model(tmp_path, "qwen2", vocab_size=8, **heads))
     options = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": 5}
-    if algorithm == "EAGLE":
-        options |= {"speculative_draft_model_path": tmp_path / "head", "speculative_eagle_topk": 2}
+    if algorithm != "NGRAM":
+        draft = tmp_path / "head" if algorithm == "EAGLE" else tmp_path
+        options |= {"speculative_draft_model_path": draft, "speculative_eagle_topk": 2}
     prompts, sampling = random_prompts([30, 7], 8), Sampling(max_tokens=9, seed=1)
     plain = Offline(tmp_path, chunked_prefill_size=24, **options)
     expected = plain.generate(prompts, sampling)

@@ -4,6 +4,7 @@ import heapq
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,8 @@ from serve.config import Config
 from serve.request import Sampling
 from serve.runner.drafters import trees
 from serve.runner.drafters.recipes import choose_shape
+from serve.scheduler.drafts import DraftPolicy
+from tests.drafter import draft_at_random
 from tests.heads import LAYOUTS
 from tests.offline import Offline, greedy, random_prompts
 
@@ -160,3 +163,21 @@ def test_a_draft_for_another_model_is_refused(pairs, tmp_path, kind, file, edit,
     (copy / file).write_text((copy / file).read_text().replace(*edit))
     with pytest.raises(ModelError, match=message):
         Offline(pair.folder, **pair.options | {"speculative_draft_model_path": str(copy)})
+
+
+def test_a_standalone_draft_that_has_rested_has_missed_nothing(pairs, monkeypatch):
+    """Neither in its own stream, nor in a prefix that a request left before the draft read it."""
+    folder, resting_steps = pairs("ngram").folder, iter(range(10**6))
+
+    def draft_now_and_then(policy, rows, spare_slots, streams):
+        return np.minimum(spare_slots, 4) * (next(resting_steps) % 50 == 49)
+
+    monkeypatch.setattr(DraftPolicy, "choose", draft_now_and_then)
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(folder)}
+    engine = Offline(folder, **SMALL, **options)
+    replies = engine.generate(random_prompts([3, 90, 20, 7], 24), greedy(95))
+    monkeypatch.setattr(DraftPolicy, "choose", draft_at_random)
+    replies += engine.generate([reply.prompt + reply.tokens for reply in replies], greedy(9))
+
+    assert all(reply.num_cached_tokens > 90 for reply in replies[4:])
+    assert all(r.effort.num_accepted_drafts == r.effort.num_drafts > 0 for r in replies)

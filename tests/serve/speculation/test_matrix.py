@@ -114,11 +114,11 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, device, monk
         mixed_yields.extend(map(len, result.tokens if len(step.seats) > step.num_streams else ()))
         return commit(result)
 
-    def count_moves(spans, num_tokens, follow=engine.runner.drafter.follow):
-        num_stream_tokens = num_tokens - len(engine.plans[len(moves)].tokens)
+    def count_moves(plan, sizes, follow=engine.runner.drafter.follow):
+        num_stream_tokens = plan.rows["width"][: plan.num_streams].sum()
         nodes = engine.runner.sampler.accepted[:num_stream_tokens, 0].tolist()
         moves.append(any(node > place for place, node in enumerate(nodes)))
-        follow(spans, num_tokens)
+        follow(plan, sizes)
 
     engine.scheduler.commit, engine.runner.drafter.follow = count_and_commit, count_moves
 
