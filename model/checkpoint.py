@@ -80,6 +80,14 @@ class Checkpoint:
                 "its quantization_config describes this checkpoint"
             )
 
+    def check_finite(self, rank: int, num_ranks: int) -> None:
+        """Read this rank's turn of the tensors whole. Buffers such as masks may be infinite."""
+        for name in sorted(self._entries)[rank::num_ranks]:
+            if self._entries[name].dtype in FLOAT_TYPES and (tensor := self.read(name)).numel():
+                extremes = torch.stack(tensor.aminmax())
+                if extremes.isnan().any() or (extremes.isinf().any() and "weight" in name):
+                    raise ModelError(f"the tensor {name} has values that are not finite")
+
     def read(
         self, name: str, index: Sequence[range] = (), device: torch.device | None = None
     ) -> Tensor:
@@ -102,7 +110,7 @@ def list_files(folder: Path, load_format: str = "auto") -> list[Path]:
         if index.exists():
             try:
                 names = set(json.loads(index.read_bytes())["weight_map"].values())
-            except (ValueError, KeyError) as error:
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise ModelError(f"cannot read {index} ({error!r}); download it again") from error
             return [folder / name for name in sorted(names)]
     raise ModelError(

@@ -24,7 +24,7 @@ def build_head(
     shard: Shard,
     folder: Path | None,
     is_third: bool,
-    has_weights: bool,
+    load_format: str,
 ) -> tuple[DraftHead, Weights]:
     """The head, and the weights in which its own are declared: the model's, without a folder."""
     if not folder:
@@ -37,7 +37,7 @@ def build_head(
         weights = start_weights(config, model_weights.device)
         head = _build_nextn(weights, replace(config, ep_size=model.config.ep_size), model, shard)
     else:
-        source = open_head(folder, model.config, has_weights)
+        source = open_head(folder, model.config, load_format)
         if source.checkpoint and any(map(source.has, EAGLE3_TENSORS)) != is_third:
             other = "EAGLE" if is_third else "EAGLE3"
             raise ModelError(

@@ -20,9 +20,9 @@ class HeadSource(NamedTuple):
         return tensor in self.checkpoint if self.checkpoint else default
 
 
-def open_head(folder: Path, model: ModelConfig, has_weights: bool) -> HeadSource:
+def open_head(folder: Path, model: ModelConfig, load_format: str) -> HeadSource:
     fields = read_fields(folder / "config.json", {})
-    checkpoint = Checkpoint(folder) if has_weights else None
+    checkpoint = None if load_format == "dummy" else Checkpoint(folder, load_format)
     names = [f"{layer}.self_attn" for layer in ("layers.0", "model.layers.0", "midlayer")]
 
     def has(tensor: str) -> bool:

@@ -39,7 +39,7 @@ def build_runner(
     """Every rank calls this at the same time."""
     device_bytes = free_bytes(device)
     if config.load_format != "dummy":
-        model_config = check_tie(model_config, Checkpoint(folder))
+        model_config = check_tie(model_config, Checkpoint(folder, config.load_format))
     try:
         weights = start_weights(model_config, device)
         model = build_model(weights, model_config, shard)

@@ -33,11 +33,13 @@ def reload_weights(
         checkpoint = Checkpoint(folder, config.load_format)
         _check_same_model(model, check_tie(read_model_config(config, folder), checkpoint))
         weights.check(checkpoint)
+        checkpoint.check_finite(shard.rank, shard.size)
     except Exception as error:  # whatever the files hold, the old weights go on serving
         failure = str(error) if isinstance(error, ModelError) else f"cannot use {folder}: {error!r}"
+        log.warning("Keeping the old weights: %r", failure)
     has_failed = torch.tensor(int(failure is not None), device=weights.device)
     if shard.all_reduce(has_failed, ReduceOp.MAX):
-        return failure or f"another rank cannot read {folder}; it must be there on every node"
+        return failure or f"another rank cannot use {folder}; its log gives the cause"
     weights.load(checkpoint, shows_progress=False)
     shard.all_reduce(has_failed).item()  # once the client has its reply, it may change the files
     log.info("Loaded new weights from %r", str(folder))

@@ -90,7 +90,8 @@ def _standalone(setting: Setting) -> Recipe:
         raise ModelError("it needs a smaller model as --speculative-draft-model-path")
     _check_same_tokens(setting.folder, folder)
     own = load_model_config(folder, trust_remote_code=config.trust_remote_code)
-    own = own if config.load_format == "dummy" else check_tie(own, Checkpoint(folder))
+    if config.load_format != "dummy":
+        own = check_tie(own, Checkpoint(folder, config.load_format))
     own = fit_to_model(own, target)
     weights = start_weights(own, setting.weights.device)
     model = build_model(weights, own, setting.shard)
@@ -109,8 +110,7 @@ def _eagle(setting: Setting, is_third: bool = False) -> Recipe:
     config, model, weights, model_folder, shard = setting
     folder = find_draft_folder(config, may_download=False)
     folder = None if folder == model_folder else folder
-    is_real = config.load_format != "dummy"
-    head, own_weights = build_head(model, weights, shard, folder, is_third, is_real)
+    head, own_weights = build_head(model, weights, shard, folder, is_third, config.load_format)
     recipe, geometry = _size_up(setting, head.config)
     feature_bytes = head.config.hidden_size * head.config.dtype.itemsize
     return recipe._replace(

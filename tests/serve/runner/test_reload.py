@@ -109,6 +109,12 @@ def drop_a_tensor(folder, model):
     model.save_pretrained(folder, state_dict=dict(list(model.state_dict().items())[:-1]))
 
 
+def diverge(folder, model):
+    tensors = model.state_dict()
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].log()
+    model.save_pretrained(folder, state_dict=tensors)
+
+
 def write_no_heads(folder, model):
     fields = json.loads((folder / "config.json").read_text()) | {"num_attention_heads": 0}
     (folder / "config.json").write_text(json.dumps(fields))
@@ -126,6 +132,7 @@ def change_the_rotation(folder, model):
         (cut_short, "cannot read"),
         (drop_a_tensor, "lm_head.weight is missing"),
         (change_the_rotation, "rope_parameters must stay the same"),
+        (diverge, "lm_head.weight has values that are not finite"),
         (write_no_heads, "cannot use|not valid"),
         (lambda folder, _: shutil.rmtree(folder), "has neither"),
     ],
