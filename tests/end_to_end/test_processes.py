@@ -164,6 +164,7 @@ def test_no_rank_outlives_torchrun(launch, moment):
         assert server.status == "failed"
 
 
+@pytest.mark.slow
 def test_no_rank_waits_for_a_frozen_torchrun(launch):
     server = launch()
     ranks = server.rank(0), server.rank(1)
@@ -189,6 +190,7 @@ def test_sigterm_drains(launch):
     assert (server.status, server.causes) == ("stopped", [])
 
 
+@pytest.mark.slow
 def test_a_drain_waits_for_a_reply_that_is_still_being_read(launch):
     server = launch(num_ranks=1)
     response = server.request(
@@ -220,6 +222,7 @@ def test_a_drain_through_torchrun_ends_before_its_limit(launch):
     assert (stream.result(), server.status) == ("error", "stopped")
 
 
+@pytest.mark.slow
 def test_a_signal_stops_a_load_that_no_timeout_does(launch, command, tmp_path):
     command("linger", 1)
     server = launch("--watchdog-timeout", 2, "--dist-timeout", 6, wait=False)
