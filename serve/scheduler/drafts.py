@@ -53,8 +53,11 @@ class DraftPolicy:
 
     def choose(self, rows: Ints, spare_slots: Ints, streams: Streams) -> Ints:
         """For each stream, the number of drafts with which the step yields tokens fastest."""
-        hits, trials = self._records[:, rows, None]
-        rates = hits / trials
+        hits, trials = self._records[:, rows]
+        hopeful = np.flatnonzero(hits >= MIN_CHANCE * trials)
+        if not len(hopeful):
+            return np.zeros(len(rows), np.int32)
+        rates, spare_slots = (hits / trials)[hopeful, None], spare_slots[hopeful]
         chances = rates**self._depths * np.where(self._is_alternative, 1 - rates, 1)
         owners, ranks = np.nonzero(chances >= MIN_CHANCE)
         order = np.argsort(-chances[owners, ranks], kind="stable")
@@ -65,7 +68,7 @@ class DraftPolicy:
         num_passes = np.maximum.accumulate(np.append(0, self._depths[ranks]))
         speeds = yields / self._predict_ms(streams, num_passes)
         count = speeds.argmax() if speeds.max() > MIN_SPEEDUP * speeds[0] else 0
-        return np.bincount(owners[:count], minlength=len(rows)).astype(np.int32)
+        return np.bincount(hopeful[owners[:count]], minlength=len(rows)).astype(np.int32)
 
     def observe(
         self, rows: Ints, num_drafts: Ints, num_accepted: Ints, guessed: NDArray[np.bool_] | None

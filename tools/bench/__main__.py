@@ -119,7 +119,7 @@ def _build_parser() -> argparse.ArgumentParser:
     option("folder", type=Path)
 
     menu = [
-        f"{'* ' if w in DEFAULTS else '  '}{name:9}{w.__doc__}" for name, w in WORKLOADS.items()
+        f"{'* ' if w in DEFAULTS else '  '}{name:13}{w.__doc__}" for name, w in WORKLOADS.items()
     ]
     option = command(run, "\n".join(["workloads:", *menu]))
     option("workloads", nargs="*", type=_workload, help="default: those marked * below")

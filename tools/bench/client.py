@@ -71,7 +71,7 @@ class Client:
         async with self.http.post(route, json=body) as reply:
             return await reply.json() if reply.content_type == "application/json" else None
 
-    async def _complete(self, route: Route, job: Job, sampling: Mapping[str, float]) -> Stream:
+    async def _complete(self, route: Route, job: Job, sampling: Mapping[str, object]) -> Stream:
         body = route.make_body(job.prompt, job.num_output_tokens, dict(sampling))
         body |= {"model": self.model, "stream": True}
         reads: deque[bytes] = deque(maxlen=NUM_KEPT_READS)

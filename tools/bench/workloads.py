@@ -12,6 +12,13 @@ from typing import NamedTuple
 PROMPT_IDS = range(1000, 30000)
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 100}  # longer than any output
 
 
 class Job(NamedTuple):
@@ -24,7 +31,7 @@ class Group(NamedTuple):
 
     jobs: list[Job]
     num_users: int
-    sampling: Mapping[str, float] = GREEDY
+    sampling: Mapping[str, object] = GREEDY
     delay_s: float = 0.0
 
 
@@ -82,6 +89,12 @@ def crowd(rng: Random) -> list[Group]:
     return datagen(rng, 2048)
 
 
+def constrained(rng: Random) -> list[Group]:
+    """`chat`, with every reply held to a JSON schema."""
+    form = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
+    return [group._replace(sampling={**SAMPLED, "response_format": form}) for group in chat(rng)]
+
+
 def warm_up(rng: Random) -> list[Group]:
     """Untimed, and one group after the other."""
     burst = [Job(tokens(rng, 32, 2048), 16) for _ in range(48)]
@@ -89,7 +102,7 @@ def warm_up(rng: Random) -> list[Group]:
 
 
 DEFAULTS: tuple[Workload, ...] = (single, chat, datagen, prefix, stall, agents)
-WORKLOADS = {each.__name__: each for each in (*DEFAULTS, long, crowd)}
+WORKLOADS = {each.__name__: each for each in (*DEFAULTS, long, crowd, constrained)}
 
 
 def draw(workload: Workload, seed: int) -> list[Group]:
