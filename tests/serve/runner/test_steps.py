@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from serve.request import Sampling
 from tests.drafter import ScriptedDrafter
+from tests.graphs import simulate_graphs
 from tests.models import reference_logprobs, save_model, worst_error
 from tests.offline import Offline, Reply, greedy, random_prompts
 
@@ -127,3 +128,18 @@ def test_a_prompts_logprobs_whether_or_not_it_is_cached(saved, device, num_ranks
         expected = reference_logprobs(saved[1], scored.prompt, scored.tokens)[:, [9, 4]]
         watched = torch.tensor([entry.watched for entry in reply.prompt_logprobs])
         torch.testing.assert_close(watched, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek"])
+def test_padding_that_is_nan_reaches_no_request(device, tmp_path, monkeypatch, family):
+    """Padding has token 0."""
+    reference = save_model(tmp_path, family)
+    reference.model.embed_tokens.weight[0] = torch.nan
+    reference.save_pretrained(tmp_path)
+    if device.type == "cpu":
+        simulate_graphs(monkeypatch)
+    engine = Offline(tmp_path, device, **SMALL, cuda_graph_bs=(8, 64))
+
+    replies = engine.generate(random_prompts([1, 9, 70]), greedy(12, logit_bias={0: -100.0}))
+
+    assert max(worst_error(reference, reply) for reply in replies) < 1e-3
