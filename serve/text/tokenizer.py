@@ -79,13 +79,23 @@ def make_empty_tokenizer() -> Tokenizer:
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, template: str | None = None) -> Tokenizer:
     """`template` replaces the model's chat template."""
-    from transformers import AutoTokenizer  # a second's work, which the caller may give a thread
+    # A second's work, which the caller may give a thread.
+    from transformers import AutoTokenizer, TokenizersBackend
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    settings = get_tokenizer_config(folder)
+    # A model's class builds its own pipeline in place of the file's, and can lose every space.
+    # It is needed only to fill in what the files leave out.
+    is_complete = (folder / "tokenizer.json").exists() and "eos_token" in settings
+    kind = TokenizersBackend if is_complete else AutoTokenizer
+    pretrained = kind.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if not pretrained.is_fast:
         raise ValueError(f"the tokenizer in {folder} cannot be used: it needs a tokenizer.json")
     # Without any files, Transformers makes up a tokenizer of the model's special tokens alone.
     if len(pretrained) <= len(pretrained.added_tokens_decoder):
         raise ValueError(f"{folder} has no tokenizer files; name a copy with --tokenizer-path")
+    # Transformers 4 obeyed this field for Llama's class, and DeepSeek's files still rely on that.
+    if "Llama" in str(settings.get("tokenizer_class")) and "add_bos_token" in settings:
+        pretrained.add_bos_token = settings["add_bos_token"]
     pretrained.chat_template = template or pretrained.chat_template
     return Tokenizer(pretrained)
