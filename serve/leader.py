@@ -6,9 +6,8 @@ import logging
 import socket
 from typing import Any
 
-import psutil
-
 from launch.errors import LaunchError
+from launch.memory import free_host_bytes
 from launch.roster import Ending, Phase
 from launch.status import write_status
 from launch.watchdog import Pulse, Watchdog
@@ -180,7 +179,7 @@ def _build_engine(config: Config, runner: StepRunner) -> Engine:
         splits_prompts=config.chunked_prefill_size != -1,
         conservativeness=config.schedule_conservativeness,
     )
-    max_queued_bytes = min(int(QUEUE_SHARE * psutil.virtual_memory().available), MAX_QUEUED_BYTES)
+    max_queued_bytes = min(int(QUEUE_SHARE * free_host_bytes()), MAX_QUEUED_BYTES)
     return Engine(scheduler, config.random_seed, config.max_queued_requests, max_queued_bytes)
 
 

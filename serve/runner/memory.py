@@ -3,11 +3,11 @@
 import logging
 from typing import NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 
+from launch.memory import free_host_bytes
 from model.build import count_activations
 from model.config import ModelConfig
 from model.errors import ModelError
@@ -36,7 +36,7 @@ class Defaults(NamedTuple):
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+    return free_host_bytes()
 
 
 def choose_capacity(
