@@ -1,15 +1,17 @@
 """A runner that computes nothing, for testing and timing everything around the model."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from serve.plan import Capacity, HalfStep, PendingStep, StepCosts, StepPlan, StepResult
+from serve.plan import Capacity, HalfStep, Masks, PendingStep, StepCosts, StepPlan, StepResult
 from serve.request import Logprobs
 
 ROOMY = Capacity(num_rows=2048, num_pages=65536, page_size=16, max_length=32768, max_chunk=8192)
 WORDS = range(1000, 3000)  # whole printable words in a benchmark shape's vocabulary
+LETTERS = range(1, 95)  # its printable ASCII characters
 
 
 class NullRunner:
@@ -30,13 +32,15 @@ class NullRunner:
     def launches_quickly(self, plan: StepPlan) -> bool:
         return True
 
-    def launch(self, plan: StepPlan) -> PendingStep:
+    def launch(self, plan: StepPlan, masks: Masks | None = None) -> PendingStep:
         self._keys[plan.admissions["row"]] = plan.admissions["key_low"]
         for column, name in enumerate(("top_logprobs", "num_watched")):
             self._wanted[plan.admissions["row"], column] = plan.admissions[name]
         rows = plan.rows[: plan.num_sampling]
         draws = self._keys[rows["row"]] + (rows["length"] + rows["width"]) * np.int64(7919)
         tokens = self._tokens[draws % len(self._tokens)]
+        if masks:
+            _obey(masks, tokens, draws)
         wanted = self._wanted[rows["row"]]
         scored = plan.rows["row"].repeat(plan.rows["width"])[plan.scores["place"]]
         scores = list(map(self._logprobs, plan.scores["token"].tolist(), self._wanted[scored]))
@@ -52,9 +56,9 @@ class NullRunner:
         return PendingStep(lambda: time.monotonic() >= done, wait)
 
     def launch_layers(self, plan: StepPlan) -> HalfStep:
-        """Its tokens obey no mask."""
+        """The imaginary device waits for the masks: their time is not hidden."""
         no_drafts = np.empty((2, plan.num_streams, 0), np.int32)
-        return HalfStep(lambda: no_drafts, lambda _: self.launch(plan))
+        return HalfStep(lambda: no_drafts, partial(self.launch, plan))
 
     def load_weights(self, folder: Path) -> str | None:
         return None if folder.is_dir() else f"{folder} is not a folder"
@@ -64,3 +68,15 @@ class NullRunner:
         others = [token for token in self._tokens[:num_top].tolist() if token != chosen]
         top = [(token, -1.0 - rank) for rank, token in enumerate([chosen, *others][:num_top])]
         return Logprobs(-1.0, top, [-9.0] * num_watched)
+
+
+def _obey(masks: Masks, tokens: np.ndarray, draws: np.ndarray) -> None:
+    """Replace each barred token by an allowed letter, or else by the first allowed token."""
+    own, letters = tokens[masks.nodes], np.array(LETTERS)
+    barred = np.flatnonzero(masks.bits[np.arange(len(own)), own // 32] >> own % 32 & 1 == 0)
+    is_allowed = masks.bits[barred[:, None], letters // 32] >> letters % 32 & 1
+    ranks = draws[masks.nodes[barred]] % np.maximum(is_allowed.sum(axis=1), 1)
+    own[barred] = letters[(is_allowed.cumsum(axis=1) > ranks[:, None]).argmax(axis=1)]
+    for row in barred[~is_allowed.any(axis=1)]:
+        own[row] = np.unpackbits(masks.bits[row].view(np.uint8), bitorder="little").argmax()
+    tokens[masks.nodes] = own

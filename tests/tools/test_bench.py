@@ -1,5 +1,6 @@
 import json
 import socket
+from contextlib import nullcontext
 
 import pytest
 import uvloop
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer
 from tools.bench.__main__ import main
 from tools.bench.client import BenchError, Stream, connect
 from tools.bench.cpu import measure_cpu, summarize_cpu
+from tools.bench.features import FEATURES
 from tools.bench.null_server import null_server
 from tools.bench.report import Report, read_report, summarize
 from tools.bench.routes import ROUTES
@@ -110,6 +112,18 @@ def test_cpu_time_is_measured_on_every_route(server):
     routes = uvloop.run(measure_cpu(server, ROUTES, num_streams=4, num_tokens=16, num_rounds=1))
     assert list(routes) == list(ROUTES)
     assert all(figures["cpu_us_per_token"] > 0 for figures in routes.values())
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_the_server_takes_a_request_of_each_feature(server, name):
+    (group,) = draw(FEATURES[name], seed=0)
+    assert run_job(server, group.jobs[0], **group.sampling)
+
+
+def test_features_are_timed(capsys, monkeypatch, server):
+    monkeypatch.setattr("tools.bench.null_server.null_server", lambda _: nullcontext(server))
+    main(["features", "--only", "huge", "--rounds", "1"])
+    assert capsys.readouterr().out.split()[0] == "cpu_s"
 
 
 def test_a_plot_needs_a_workload_in_common(tmp_path):

@@ -3,7 +3,7 @@
 import argparse
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import uvloop
 
 from tools.bench.client import BenchError, connect
 from tools.bench.drafts import measure_drafts
+from tools.bench.features import FEATURES, measure_features
 from tools.bench.report import Figures, Report, format_table, read_report
 from tools.bench.routes import ROUTES
 from tools.bench.run import measure
@@ -76,6 +77,14 @@ def cpu(options: argparse.Namespace) -> None:
             print(f"Streams: {count}\n{format_table(uvloop.run(rows))}", flush=True)
 
 
+def features(options: argparse.Namespace) -> None:
+    """Measure what features and extreme loads cost Lockstep's CPU, with the same runner."""
+    from tools.bench.null_server import null_server
+
+    with null_server(options.step_ms) as server:
+        print(format_table(uvloop.run(measure_features(server, options.only, options.rounds))))
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
@@ -118,10 +127,7 @@ def _build_parser() -> argparse.ArgumentParser:
     option("name", choices=SHAPES)
     option("folder", type=Path)
 
-    menu = [
-        f"{'* ' if w in DEFAULTS else '  '}{name:13}{w.__doc__}" for name, w in WORKLOADS.items()
-    ]
-    option = command(run, "\n".join(["workloads:", *menu]))
+    option = command(run, _list_workloads(WORKLOADS))
     option("workloads", nargs="*", type=_workload, help="default: those marked * below")
     _add_server_options(option)
     option(
@@ -142,14 +148,24 @@ def _build_parser() -> argparse.ArgumentParser:
     option("reports", nargs="+", type=Path, help="files from run --json")
     option("-o", "--output", type=Path, default="bench.png", help="default: %(default)s")
 
-    _add_cpu_options(command(cpu, CPU_LEGEND))
-    return parser
-
-
-def _add_cpu_options(option: Callable[..., object]) -> None:
+    option = command(cpu, CPU_LEGEND)
     option("--routes", nargs="+", choices=ROUTES, default=list(ROUTES), help="default: all")
     option("--streams", nargs="+", type=_count, default=[1, 512], help="default: 1 512")
     option("--tokens", type=_count, default=512, help="of each stream (default: %(default)s)")
+    _add_null_server_options(option)
+
+    option = command(features, _list_workloads(FEATURES))
+    option("--only", nargs="+", choices=FEATURES, default=list(FEATURES), help="default: all")
+    _add_null_server_options(option)
+    return parser
+
+
+def _list_workloads(table: Mapping[str, Workload]) -> str:
+    menu = [f"{'* ' if w in DEFAULTS else '  '}{name:13}{w.__doc__}" for name, w in table.items()]
+    return "\n".join(["workloads:", *menu])
+
+
+def _add_null_server_options(option: Callable[..., object]) -> None:
     option("--rounds", type=_count, default=3, help="default: %(default)s")
     option(
         "--step-ms",

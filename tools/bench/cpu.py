@@ -4,15 +4,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 from random import Random
-from statistics import median
 
 import numpy as np
 
 from tools.bench.client import Client, Stream, connect
 from tools.bench.null_server import NullServer
-from tools.bench.report import Figures, summarize
+from tools.bench.report import Figures, summarize, take_medians
 from tools.bench.routes import ROUTES, Route
-from tools.bench.workloads import SAMPLED, Group, Job, tokens
+from tools.bench.workloads import SAMPLED, Group, Job, words
 
 EARLY, LATE = (0.15, 0.35), (0.65, 0.85)  # shares of a run's tokens, clear of its start and end
 SAMPLE_INTERVAL_S = 0.05
@@ -29,23 +28,20 @@ async def measure_cpu(
             await client.run([Group([Job("warm", 2)], 1)], "warm-up", ROUTES[name])
         for _ in range(num_rounds):
             for name, own in runs.items():
-                jobs = [Job(_draw_text(rng), num_tokens) for _ in range(num_streams)]
+                jobs = [Job(words(rng, 32, 96), num_tokens) for _ in range(num_streams)]
                 group = Group(jobs, num_streams, SAMPLED)
-                own.append(await _measure(client, server.pid, ROUTES[name], group))
+                own.append(await _measure(client, server, ROUTES[name], group))
                 base_us = runs["completions"][-1]["cpu_us_per_token"]
                 own[-1]["vs_completions"] = own[-1]["cpu_us_per_token"] / base_us
-    return {
-        name: {figure: round(median(run[figure] for run in own), 2) for figure in own[0]}
-        for name, own in runs.items()
-    }
+    return take_medians(runs)
 
 
-async def _measure(client: Client, pid: int, route: Route, group: Group) -> Figures:
-    samples = [_sample(pid)]
+async def _measure(client: Client, server: NullServer, route: Route, group: Group) -> Figures:
+    samples = [_sample(server)]
     running = asyncio.create_task(client.run([group], route.path, route))
     while not running.done():
         await asyncio.wait([running], timeout=SAMPLE_INTERVAL_S)
-        samples.append(_sample(pid))
+        samples.append(_sample(server))
     return summarize_cpu(running.result(), samples)
 
 
@@ -70,12 +66,5 @@ def summarize_cpu(streams: list[Stream], samples: list[tuple[float, float]]) -> 
     }
 
 
-def _sample(pid: int) -> tuple[float, float]:
-    # Linux's id for a process's CPU clock. /proc counts in 10 ms, too coarse for one stream.
-    return time.perf_counter(), time.clock_gettime(~pid << 3 | 2)
-
-
-def _draw_text(rng: Random) -> str:
-    """32 to 96 words of three letters, and so of one token each."""
-    digits = (str(id_)[-3:] for id_ in tokens(rng, 32, 96))
-    return " ".join("".join(chr(ord("a") + int(digit)) for digit in word) for word in digits)
+def _sample(server: NullServer) -> tuple[float, float]:
+    return time.perf_counter(), server.cpu_s

@@ -14,15 +14,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from launch.status import STATUS_VARIABLE, read_status
 from serve.config import API_KEY_VARIABLE
 from serve.main import main as serve
 from tools.bench.client import BenchError
 from tools.bench.shape import write_shape
-from tools.null_runner import NullRunner
+from tools.null_runner import ROOMY, NullRunner
 
 ROOT = Path(__file__).resolve().parents[2]
 SHAPE = "qwen3-0.6b"
+CAPACITY = replace(ROOMY, max_length=2**17)
 START_TIMEOUT_S = 180
 OPTIONS = (
     *("--load-format=dummy", "--device=cpu", "--port=0", "--log-level=warning"),
@@ -34,6 +37,11 @@ OPTIONS = (
 class NullServer(NamedTuple):
     url: str
     pid: int
+
+    @property
+    def cpu_s(self) -> float:
+        # Linux's id for a process's CPU clock. /proc counts in 10 ms, too coarse for one stream.
+        return time.clock_gettime(~self.pid << 3 | 2)
 
 
 @contextmanager
@@ -64,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--step-ms", type=float, default=0.0)
     options, sys.argv[1:] = parser.parse_known_args()
-    serve(lambda *_: NullRunner(step_s=options.step_ms / 1000))
+    serve(lambda *_: NullRunner(CAPACITY, step_s=options.step_ms / 1000))
 
 
 if __name__ == "__main__":

@@ -19,14 +19,18 @@ class Report(msgspec.Struct):
     runs: dict[str, list[Figures]]  # by workload, then in the order of `seeds`
 
     def medians(self) -> dict[str, Figures]:
-        return {
-            workload: {name: median(run[name] for run in runs) for name in runs[0]}
-            for workload, runs in self.runs.items()
-        }
+        return take_medians(self.runs)
 
     def write(self, path: Path) -> None:
         stored = msgspec.structs.asdict(self) | {"medians": self.medians()}
         path.write_bytes(msgspec.json.format(msgspec.json.encode(stored), indent=1))
+
+
+def take_medians(runs: Mapping[str, list[Figures]]) -> dict[str, Figures]:
+    return {
+        title: {name: round(median(run[name] for run in own), 2) for name in own[0]}
+        for title, own in runs.items()
+    }
 
 
 def read_report(path: Path) -> Report:

@@ -19,6 +19,9 @@ PERSON = {
     "additionalProperties": False,
 }
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 100}  # longer than any output
+AS_PEOPLE = {
+    "response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
+}
 
 
 class Job(NamedTuple):
@@ -40,6 +43,12 @@ Workload = Callable[[Random], list[Group]]
 
 def tokens(rng: Random, low: int, high: int | None = None) -> list[int]:
     return rng.choices(PROMPT_IDS, k=rng.randint(low, high or low))
+
+
+def words(rng: Random, low: int, high: int | None = None) -> str:
+    """Each has three letters, and so is one token of a shape's vocabulary."""
+    digits = (str(id_)[-3:] for id_ in tokens(rng, low, high))
+    return " ".join("".join(chr(ord("a") + int(digit)) for digit in word) for word in digits)
 
 
 def single(rng: Random) -> list[Group]:
@@ -91,8 +100,7 @@ def crowd(rng: Random) -> list[Group]:
 
 def constrained(rng: Random) -> list[Group]:
     """`chat`, with every reply held to a JSON schema."""
-    form = {"type": "json_schema", "json_schema": {"name": "people", "schema": PEOPLE}}
-    return [group._replace(sampling={**SAMPLED, "response_format": form}) for group in chat(rng)]
+    return [group._replace(sampling=SAMPLED | AS_PEOPLE) for group in chat(rng)]
 
 
 def warm_up(rng: Random) -> list[Group]:

@@ -48,9 +48,6 @@ class ScriptedRunner(NullRunner):
         self.may_run.set()
         self._prompt_lengths = {}
 
-    def launch_layers(self, plan):
-        return super().launch_layers(plan)._replace(finish=lambda masks: self.launch(plan, masks))
-
     def launch(self, plan, masks=((), ())):
         self._prompt_lengths.update(plan.admissions[["row", "prompt_length"]].tolist())
         rows = plan.rows[: plan.num_sampling][["row", "length", "width"]].tolist()
