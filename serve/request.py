@@ -47,7 +47,7 @@ class Effort(Struct, gc=False):
     """What it took to generate a request's output."""
 
     num_preemptions: int = 0
-    num_steps: int = 0  # after its first token
+    num_steps: int = 0  # after its first token, if the server speculates
     num_drafts: int = 0
     num_accepted_drafts: int = 0
 

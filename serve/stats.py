@@ -47,6 +47,7 @@ class StepStats:
     def __init__(self) -> None:
         self.num_prompt_tokens = self.num_cached_tokens = self.num_output_tokens = 0
         self.num_verifications = self.num_drafts = self.num_accepted_drafts = 0
+        self.num_preemptions = 0
         self.queue_time, self.inter_token_latency = Histogram(), Histogram()
         self.rates = Rates()  # over the last window
         self._last_step_s = time.monotonic()

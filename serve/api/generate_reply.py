@@ -30,7 +30,6 @@ class GenerateReply:
     def __init__(self, model: ServedModel, style: Style, ids: list[str]) -> None:
         self.is_streamed = style.is_streamed
         self._model, self._style, self._ids = model, style, ids
-        self._speculates = model.engine.scheduler.capacity.max_width > 1
         self._start_s = time.monotonic()
         # What each choice has streamed, as JSON, so that repeating it costs only a copy.
         self._streamed: dict[Choice, dict[str, bytes]] = defaultdict(dict)
@@ -132,7 +131,7 @@ class GenerateReply:
         if choice.finish_reason:
             meta_info["finish_reason"] = _render_finish(choice)
             meta_info["e2e_latency"] = time.monotonic() - self._start_s
-            if self._speculates and choice.effort and choice.effort.num_steps:
+            if choice.effort and choice.effort.num_steps:
                 meta_info |= _render_speculation(choice.effort)
         return {"text": text, "output_ids": output_ids, "meta_info": meta_info}
 

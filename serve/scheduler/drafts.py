@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 from serve.plan import Capacity, Ints, StepCosts, StepResult
 from serve.scheduler.budget import Streams, predict_ms
 from serve.scheduler.step import Step
+from serve.stats import StepStats
 
 MIN_CHANCE = 0.1  # of being accepted; a draft below it would only crowd out prompts
 MIN_SPEEDUP = 1.02
@@ -15,6 +16,19 @@ FREE_MEMORY, PAID_MEMORY, SERVER_MEMORY = 0.7, 0.9, 0.995
 PRIOR_WEIGHT = 2.0  # of the server's record, in a new request's
 FIRST_RATE = 0.7
 HOPE = 0.015  # of a hit, for each step without a draft, so that a stream tries again in time
+
+
+class NoDrafts:
+    """The policy of a server without speculation."""
+
+    def start(self, rows: list[int]) -> None:
+        pass
+
+    def widen(self, step: Step, streams: Streams) -> Streams:
+        return streams
+
+    def review(self, step: Step, result: StepResult, stats: StepStats) -> None:
+        pass
 
 
 class DraftPolicy:
@@ -32,24 +46,31 @@ class DraftPolicy:
         self._depths = np.minimum(ranks, capacity.max_depth)
         self._is_alternative = ranks > capacity.max_depth
 
-    def start(self, row: int) -> None:
-        self._records[:, row] = PRIOR_WEIGHT * self._overall / self._overall[1]
+    def start(self, rows: list[int]) -> None:
+        self._records[:, rows] = (PRIOR_WEIGHT * self._overall / self._overall[1])[:, None]
 
-    def widen(self, step: Step, streams: Streams) -> None:
-        spare_slots = np.array([seat.room - seat.length for seat in step.seats])
-        step.add_drafts(self.choose(step.stream_rows, spare_slots, streams))
+    def widen(self, step: Step, streams: Streams) -> Streams:
+        if step.seats:
+            spare_slots = np.array([seat.room - seat.length for seat in step.seats])
+            step.add_drafts(self.choose(step.stream_rows, spare_slots, streams))
+        return streams._replace(num_tokens=sum(step.widths))
 
-    def review(self, step: Step, result: StepResult) -> tuple[int, int]:
-        """Learn from a step. Returns how many drafts it had, and how many were accepted."""
+    def review(self, step: Step, result: StepResult, stats: StepStats) -> None:
+        """Learn from a step, and take back the lengths that its rejected drafts had added."""
+        if not step.num_streams:
+            return
         num_drafts = np.array(step.widths[: step.num_streams]) - 1
         num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
         num_accepted = np.maximum(num_tokens - 1, 0)
         self.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
-        for index in np.flatnonzero(num_drafts).tolist():
-            effort = step.seats[index].sequence.effort
-            effort.num_drafts += step.widths[index] - 1
-            effort.num_accepted_drafts += int(num_accepted[index])
-        return int(num_drafts.sum()), int(num_accepted.sum())
+        counts = zip(step.seats, num_drafts.tolist(), num_accepted.tolist(), strict=False)
+        for seat, drafted, accepted in counts:
+            seat.length -= drafted - accepted
+            effort = seat.sequence.effort
+            effort.num_steps += 1
+            effort.num_drafts += drafted
+            effort.num_accepted_drafts += accepted
+        stats.count_drafts(step.num_streams, int(num_drafts.sum()), int(num_accepted.sum()))
 
     def choose(self, rows: Ints, spare_slots: Ints, streams: Streams) -> Ints:
         """For each stream, the number of drafts with which the step yields tokens fastest."""

@@ -4,7 +4,7 @@ from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from serve.request import Effort, Finish, Logprobs, Output, Request
+from serve.request import Constraint, Effort, Finish, Logprobs, Output, Request
 from serve.scheduler.pages import Lease
 
 STOPPED = Finish("stop")
@@ -19,6 +19,10 @@ class Sequence:
     key: int  # 64 bits that, with a position, decide every random draw
     tokens: "array[int]"  # the prompt, then the committed output
     max_length: int  # tokens that may ever need KV: the last one sampled needs none
+    # These two are the request's. Every step reads them, and each further object is a cache miss.
+    stop_tokens: frozenset[int]
+    constraint: Constraint | None
+    has_ended: bool = False
     num_cached_tokens: int = -1  # found in the cache when first admitted
     furthest: int = 0  # the end of the furthest chunk computed so far
     seat: "Seat | None" = None
@@ -30,7 +34,8 @@ class Sequence:
         prompt, sampling = request.prompt, request.sampling
         max_length = len(prompt) + max(sampling.max_tokens - 1, 0)
         scores: list[Logprobs] | None = None if sampling.prompt_logprobs_start is None else []
-        return cls(request, key, prompt[:], max_length, prompt_logprobs=scores)
+        stops, constraint = sampling.stop_tokens, request.constraint
+        return cls(request, key, prompt[:], max_length, stops, constraint, prompt_logprobs=scores)
 
     @property
     def has_started(self) -> bool:
@@ -45,18 +50,16 @@ class Sequence:
 
     def append(self, tokens: list[int]) -> Finish | None:
         """Add a step's yield. If that ends the request, cut `tokens` there and say why."""
-        request = self.request
-        if not request.sampling.max_tokens:
-            tokens.clear()
+        if len(self.tokens) == self.max_length and not self.request.sampling.max_tokens:
+            tokens.clear()  # only the prompt was wanted
             return FULL_LENGTH
-        if request.constraint:
-            request.constraint.advance(tokens)
-        stop_tokens = request.sampling.stop_tokens
+        if self.constraint:
+            self.constraint.advance(tokens)
         for count, token in enumerate(tokens, 1):
             self.tokens.append(token)
-            if token in stop_tokens or len(self.tokens) > self.max_length:
+            if token in self.stop_tokens or len(self.tokens) > self.max_length:
                 del tokens[count:]
-                return STOPPED if token in stop_tokens else FULL_LENGTH
+                return STOPPED if token in self.stop_tokens else FULL_LENGTH
         return None
 
     def make_output(

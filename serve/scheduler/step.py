@@ -7,8 +7,9 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from serve.plan import ADMISSION, BIAS, PAGE, ROW, SCORE, Ints, Kind, StepPlan, Tree
+from serve.plan import PAGE, ROW, SCORE, Ints, Kind, StepPlan, Tree
 from serve.request import Constraint, Logprobs
+from serve.scheduler.admissions import Admissions
 from serve.scheduler.sequence import Seat, Sequence
 
 
@@ -18,12 +19,11 @@ class Step:
         self.widths: list[int] = []
         self.num_streams = 0
         self.unfinished_end = 0  # where the last chunk ends, if that is short of its prompt's end
-        self._scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
+        self.admissions = Admissions()
         self.constrained: list[tuple[int, Constraint]] = []  # with its index among the seats
+        self._scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
         self._scores: list[tuple[int, int]] = []
-        self._admissions: list[tuple[float, ...]] = []
-        self._biases: list[tuple[int, int, int, float]] = []
-        self._pages = array("i"), array("i"), array("i")
+        self._pages = array("I"), array("I"), array("I")  # unsigned arrays fill faster
         self._rows: list[int] = []
         self._tokens = array("i")
 
@@ -31,35 +31,11 @@ class Step:
     def stream_rows(self) -> Ints:
         return np.array(self._rows[: 4 * self.num_streams : 4], np.int32)
 
-    def add_admission(self, seat: Seat) -> None:
-        sequence = seat.sequence
-        sampling, prompt_length = sequence.request.sampling, len(sequence.request.prompt)
-        stops = sampling.stop_tokens if sampling.min_tokens else ()
-        biases = [*sampling.logit_bias.items(), *((token, -math.inf) for token in stops)]
-        biases += [(token, 0.0) for token in sampling.watched_tokens]
-        self._biases += [(seat.row, index, *bias) for index, bias in enumerate(biases)]
-        settings = {
-            "row": seat.row,
-            "length": seat.length,
-            "prompt_length": prompt_length,
-            "min_length": prompt_length + sampling.min_tokens,
-            "key_low": sequence.key % 2**32 - 2**31,
-            "key_high": sequence.key // 2**32 - 2**31,
-            "top_logprobs": -1 if sampling.top_logprobs is None else sampling.top_logprobs,
-            "num_biases": len(sampling.logit_bias),
-            "num_stops": len(stops),
-            "num_watched": len(sampling.watched_tokens),
-        }
-        names = ADMISSION.names or ()
-        self._admissions.append(
-            tuple(settings[name] if name in settings else getattr(sampling, name) for name in names)
-        )
-
     def add_pages(self, seat: Seat, start: int) -> None:
         """Send the seat's page table from entry `start` on."""
         rows, indices, pages = self._pages
         table = seat.lease.pages
-        rows += array("i", [seat.row]) * (len(table) - start)
+        rows += array("I", [seat.row]) * (len(table) - start)
         indices.frombytes(np.arange(start, len(table), dtype=np.int32).tobytes())
         pages.fromlist(table[start:])
 
@@ -89,18 +65,18 @@ class Step:
         self.unfinished_end = end if end < len(tokens) else 0
         self.add_row(seat, width, 0)
 
-    def to_plan(self, has_constraints: bool) -> StepPlan:
+    def to_plan(self) -> StepPlan:
         num_sampling = len(self.seats) - bool(self.unfinished_end)
-        for index, seat in enumerate(self.seats[:num_sampling] if has_constraints else ()):
-            if constraint := seat.sequence.request.constraint:
+        for index, seat in enumerate(self.seats[:num_sampling]):
+            if constraint := seat.sequence.constraint:
                 self.constrained.append((index, constraint))
         return StepPlan(
             Kind.STEP,
             num_streams=self.num_streams,
             num_sampling=num_sampling,
             num_constrained=len(self.constrained),
-            admissions=np.array(self._admissions, ADMISSION),
-            biases=np.array(self._biases, BIAS),
+            admissions=self.admissions.settings,
+            biases=self.admissions.biases,
             pages=np.array(self._pages, np.int32).T.ravel().view(PAGE),
             rows=np.array(self._rows, np.int32).view(ROW),
             scores=np.array(self._scores, SCORE),

@@ -87,7 +87,7 @@ def test_every_metric_is_documented(server):
 def test_the_gauge_of_preemptions_holds_for_a_window(server):
     assert read(server, "num_retracted_reqs") == 0
     for total, recent in ((3, 3), (5, 2), (5, 0)):
-        server.scheduler.num_preemptions = total
+        server.scheduler.stats.num_preemptions = total
         activity.report(server.scheduler)
         assert [read(server, "num_retracted_reqs") for _ in range(2)] == [recent, recent]
 

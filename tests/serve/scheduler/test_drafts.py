@@ -20,8 +20,7 @@ def play(costs, rates, num_steps=400):
     policy, rng = DraftPolicy(CAPACITY, costs), np.random.default_rng(0)
     rates = np.broadcast_to(rates, (num_steps, np.shape(rates)[-1]))
     rows, chosen, num_tokens, total_ms = np.arange(rates.shape[1]), [], 0, 0.0
-    for row in rows:
-        policy.start(row)
+    policy.start(rows.tolist())
     for step_rates in rates:
         counts = policy.choose(rows, np.full(len(rows), 99), Streams(len(rows), len(rows), 0, 0))
         runs = (rng.random((len(rows), 7)) < step_rates[:, None]).cumprod(axis=1).sum(axis=1)
