@@ -4,7 +4,9 @@ It turns any number of signals into one drain, which it sends past torchrun, so 
 limit of 30 s does not apply. It exits with status 0 only after a clean stop, and can be PID 1.
 """
 
+import logging
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -15,10 +17,16 @@ from pathlib import Path
 import psutil
 
 from launch.notices import DRAIN_SIGNAL, stop_signals
+from launch.process import start_logging
 from launch.status import STATUS_VARIABLE, read_status
+from launch.world import World
+
+logger = logging.getLogger("launch.supervise")
 
 TICK_S = 0.5
 BATCH_FLAG = "--batch-i"  # --batch-input, however it is shortened
+ERROR_VARIABLE = "TORCHELASTIC_ERROR_FILE"  # where torchrun records an exception of its own
+NODES_DID_NOT_MEET = re.compile(r"clients joined|client socket has timed out|RendezvousTimeout")
 
 
 class Supervisor:
@@ -33,7 +41,22 @@ class Supervisor:
     def run(self, command: list[str], on_tick: Callable[[], None] = lambda: None) -> bool:
         """Run the command to its end, and return whether that was a clean stop."""
         self._status_path.unlink(missing_ok=True)
-        env = {**os.environ, STATUS_VARIABLE: str(self._status_path)}
+        with tempfile.NamedTemporaryFile("r") as error:
+            env = {ERROR_VARIABLE: error.name, **os.environ}
+            env[STATUS_VARIABLE] = str(self._status_path)
+            exit_code = self._watch(command, env, on_tick)
+            if NODES_DID_NOT_MEET.search(error.read()):
+                logger.error(
+                    "A declared node never came, so no rank started. Check that every node runs "
+                    "with the same --nnodes and --master-addr, and can reach that address's port"
+                )
+        if status := read_status(self._status_path):
+            return status.state == "stopped"
+        # No rank got as far as loading. That is a clean stop for a server, but not for a batch job.
+        is_batch = any(word.startswith(BATCH_FLAG) for word in command)
+        return exit_code == 0 or (self.is_stopping and not is_batch)
+
+    def _watch(self, command: list[str], env: dict[str, str], on_tick: Callable[[], None]) -> int:
         # In a session of its own, the command does not get a terminal's signals as well.
         child = os.posix_spawnp(command[0], command, env, setsid=True, setsigmask=self._shielded)
         told = None
@@ -45,11 +68,7 @@ class Supervisor:
                 with suppress(ProcessLookupError):
                     os.kill(told := target, DRAIN_SIGNAL)
             on_tick()
-        if status := read_status(self._status_path):
-            return status.state == "stopped"
-        # No rank got as far as loading. That is a clean stop for a server, but not for a batch job.
-        is_batch = any(word.startswith(BATCH_FLAG) for word in command)
-        return exit_code == 0 or (self.is_stopping and not is_batch)
+        return exit_code
 
     def _find_target(self, child: int, told: int | None) -> int:
         """Any rank can start the job's drain. A torchrun without ranks dies of the same signal."""
@@ -76,6 +95,7 @@ def _reap(child: int) -> int | None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
+    start_logging(World(), logging.INFO)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(os.environ.get(STATUS_VARIABLE) or Path(folder, "status"))
         sys.exit(0 if Supervisor(path).run(sys.argv[1:]) else 1)

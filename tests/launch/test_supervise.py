@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.end_to_end.server import ROOT, wait_until
+from tests.end_to_end.server import ROOT, TORCHRUN, free_port, wait_until
 
 
 @pytest.mark.parametrize(
@@ -54,3 +54,25 @@ def test_a_stop_before_any_rank_has_started_fails_only_a_batch_job(flag, expecte
         wait_until((tmp_path / "up").exists)
         job.terminate()
     assert job.returncode == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--node-rank=0 --master-addr=127.0.0.1 --master-port={} --rdzv-conf=timeout=1",
+        pytest.param(
+            "--node-rank=1 --master-addr=127.0.0.1 --master-port={} --rdzv-conf=timeout=1",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{} --rdzv-conf=join_timeout=1",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_last_line_names_a_node_that_never_came(options):
+    launcher = [*TORCHRUN, "--nnodes=2", *options.format(free_port()).split(), "-m", "serve"]
+    command = [sys.executable, "-m", "launch.supervise", *launcher]
+    job = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60, check=False)
+    assert job.returncode == 1
+    assert "ERROR A declared node never came" in job.stderr.splitlines()[-1]
