@@ -2,12 +2,15 @@
 
 import faulthandler
 import gc
+import io
 import logging
 import os
 import resource
 import signal
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import NoReturn
 
 from launch.world import World
@@ -16,6 +19,24 @@ API_KEY_VARIABLE = "LOCKSTEP_API_KEY"
 STACKS_SIGNAL = signal.SIGUSR2
 OUR_PACKAGES = ("serve", "model", "ops", "launch")
 MAX_OPEN_FILES = 2**20
+FIRST_RANK_LEAD_S = 10.0
+
+
+@contextmanager
+def speak_once(world: World) -> Iterator[None]:
+    """For code that prints and exits on every rank alike: only a node's first rank is heard."""
+    if world.local_rank == 0:
+        yield
+        return
+    complaint = io.StringIO()
+    try:
+        with redirect_stdout(io.StringIO()), redirect_stderr(complaint):
+            yield
+    except SystemExit as ending:
+        if ending.code:  # torchrun would kill the first rank, perhaps before it has spoken
+            time.sleep(FIRST_RANK_LEAD_S)
+            sys.stderr.write(complaint.getvalue())  # so the mistake is this rank's alone
+        raise
 
 
 def prepare_process(world: World, log_level: str) -> None:
@@ -43,6 +64,7 @@ def exit_now(status: int) -> NoReturn:
 def start_logging(world: World, level: int) -> None:
     rank = f" rank {world.rank}" if world.size > 1 else ""
     logging.basicConfig(format=f"[%(asctime)s{rank}] %(levelname)s %(message)s", datefmt="%F %T")
+    logging.getLogger("huggingface_hub").propagate = False  # it prints its warnings itself
     if world.rank > 0 and level == logging.INFO:
         level = logging.WARNING  # followers would only repeat rank 0
     for package in OUR_PACKAGES:

@@ -114,8 +114,8 @@ def list_files(folder: Path, load_format: str = "auto") -> list[Path]:
                 raise ModelError(f"cannot read {index} ({error!r}); download it again") from error
             return [folder / name for name in sorted(names)]
     raise ModelError(
-        f"{folder} has neither {' nor '.join(kinds)} nor an index of shards; save the model with "
-        "Transformers' save_pretrained, or pass --load-format dummy for random weights"
+        f"{folder} has neither {' nor '.join(kinds)} nor an index of shards; name a checkpoint "
+        "that Transformers saved (not GGUF), or pass --load-format dummy for random weights"
     )
 
 

@@ -1,5 +1,6 @@
 """From a folder or a Hub id to the files of a checkpoint."""
 
+import errno
 import hashlib
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,23 @@ WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
 PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")  # without those
 OTHER_FORMATS = ("*/*", "consolidated*")  # the same weights again, for other runtimes
 SAMPLE_BYTES = 64 * 1024
+ONLY_CHECKPOINTS = (
+    "Name the folder or Hub id of a whole Transformers checkpoint; "
+    "GGUF files and LoRA adapters cannot be served"
+)
 
 
 class Folders(NamedTuple):
     model: Path
     tokenizer: Path
+
+
+def find_config_folder(config: Config, *, may_download: bool) -> Path:
+    """The model's folder, in which only the config need be there yet."""
+    folder = _find(config, may_download, config.model_path, config.revision, ())
+    if not (folder / "config.json").exists():
+        raise LaunchError(f"{config.model_path} has no config.json. {ONLY_CHECKPOINTS}")
+    return folder
 
 
 def find_folders(config: Config, *, may_download: bool) -> Folders:
@@ -62,6 +75,8 @@ def _find(
 ) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    if folder.exists():
+        raise LaunchError(f"{name} is a file. {ONLY_CHECKPOINTS}")
     code = ("*.py",) if config.trust_remote_code else ()
     patterns = [*CONFIG_FILES, *code, *files]
     folder = _snapshot(name, revision, patterns, config.download_dir, may_download)
@@ -83,7 +98,7 @@ def _snapshot(
             ignore_patterns=list(OTHER_FORMATS),
             local_files_only=not may_download,
         )
-    except (OSError, errors.HFValidationError) as error:
+    except Exception as error:  # the HTTP and Xet clients each raise kinds of their own
         raise LaunchError(f"{name} {_explain(error, revision)}") from error
     return Path(folder)
 
@@ -92,14 +107,21 @@ def _explain(error: Exception, revision: str | None) -> str:
     sign_in = "set HF_TOKEN or run `hf auth login`"
     match error:
         case errors.HFValidationError():
-            return "is neither a folder nor a Hub id. Check the path"
+            return "is neither a folder nor a Hub id, which has the form OWNER/NAME. Check the path"
         case errors.GatedRepoError():
             return f"is gated. Accept its terms on the Hub, then {sign_in}"
         case errors.RepositoryNotFoundError():
-            return f"is neither a folder nor a model on the Hub. If it is private, {sign_in}"
+            return (
+                f"is neither a folder nor a model on the Hub. Check it; if it is private, {sign_in}"
+            )
         case errors.RevisionNotFoundError():
             return f"has no revision {revision}. Check --revision"
         case errors.LocalEntryNotFoundError() if constants.HF_HUB_OFFLINE:
             return "is neither a folder nor in the cache. Unset HF_HUB_OFFLINE to download it"
-    detail = " ".join(str(error.__cause__ or error).split())
-    return f"is not a folder, and downloading it failed: {detail}"
+        case OSError() if error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return f"cannot be stored: {error}. Choose another --download-dir or HF_HOME"
+    detail = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+    return (
+        f"is not a folder, and downloading it failed: {detail}. Check the network and any proxy, "
+        "or name a local copy"
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NoReturn
 
 from launch.notices import Notices
-from launch.process import prepare_process
+from launch.process import prepare_process, speak_once
 from launch.world import exec_torchrun, read_world
 from serve.config import parse_config
 
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 def main(build_runner: BuildRunner | None = None) -> NoReturn:
     """Be one rank of the server that the command line describes, with the given runner if any."""
-    world, config = read_world(), parse_config()
+    world = read_world()
+    with speak_once(world):
+        config = parse_config()
     if world.torchrun_pid is None and config.tp_size and config.tp_size > 1:
         exec_torchrun(config.tp_size)
     prepare_process(world, config.log_level)

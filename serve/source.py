@@ -1,14 +1,18 @@
 """The model that the flags name: its files, fetched once on each node, and its config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import torch.distributed as dist
 
 from launch.store import check_same, connect_store, wait_for_key
 from launch.world import World
 from model.checkpoint import list_files
 from model.config import ModelConfig, load_model_config
 from serve.config import Config
-from serve.download import Folders, find_draft_folder, find_folders, fingerprint
+from serve.download import Folders, find_config_folder, find_draft_folder, find_folders, fingerprint
 
 
 class Source(NamedTuple):
@@ -30,15 +34,15 @@ def read_model_config(config: Config, folder: Path) -> ModelConfig:
 
 
 def open_source(config: Config, world: World) -> Source:
-    store = connect_store(world)
-    downloaded = f"downloaded/{world.local_ranks[0]}"
-    if world.local_rank > 0:
-        wait_for_key(store, downloaded)
-    folders = find_folders(config, may_download=world.local_rank == 0)
-    if config.speculative_algorithm != "NONE":
-        find_draft_folder(config, may_download=world.local_rank == 0)
-    store.set(downloaded, "")
-    model_config = read_model_config(config, folders.model)
+    """The config comes first, so that a model which cannot be served costs no long download."""
+    store, may_download = connect_store(world), world.local_rank == 0
+    with _first_rank_first(store, world, "config"):
+        folder = find_config_folder(config, may_download=may_download)
+    model_config = read_model_config(config, folder)
+    with _first_rank_first(store, world, "weights"):
+        folders = find_folders(config, may_download=may_download)
+        if config.speculative_algorithm != "NONE":
+            find_draft_folder(config, may_download=may_download)
     if world.size > world.local_size:
         paths = [folders.model / "config.json", *list_weight_files(config, folders.model)]
         check_same(store, world.rank, "model", fingerprint(paths))
@@ -49,3 +53,13 @@ def list_weight_files(config: Config, folder: Path) -> list[Path]:
     """Those that exist: the loader reports any that do not."""
     paths = [] if config.load_format == "dummy" else list_files(folder)
     return [path for path in paths if path.exists()]
+
+
+@contextmanager
+def _first_rank_first(store: dist.Store, world: World, topic: str) -> Iterator[None]:
+    """A node's other ranks enter the block once its first has downloaded what the block needs."""
+    key = f"downloaded/{topic}/{world.local_ranks[0]}"
+    if world.local_rank > 0:
+        wait_for_key(store, key)
+    yield
+    store.set(key, "")

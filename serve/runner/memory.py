@@ -84,12 +84,7 @@ def choose_capacity(
     if config.max_total_tokens and config.max_total_tokens < config.page_size:
         raise ModelError(f"--max-total-tokens must be at least --page-size, {config.page_size}")
     if num_pages < 1:
-        raise ModelError(
-            f"the model does not fit: of {device_bytes / GIB:.1f} GiB free, a rank's weights take "
-            f"{weight_bytes / GIB:.1f} and its steps {working_bytes / GIB:.1f}, which leaves no KV "
-            "pool; use more GPUs, raise --mem-fraction-static if it is set, or lower "
-            "--max-running-requests, --chunked-prefill-size or --context-length"
-        )
+        raise _explain_shortage(device, device_bytes, weight_bytes, working_bytes)
     num_slots = num_pages * config.page_size
     return replace(
         wanted,
@@ -97,6 +92,23 @@ def choose_capacity(
         num_pages=num_pages,
         max_length=min(wanted.max_length, num_slots),
         max_chunk=min(wanted.max_chunk, num_slots),
+    )
+
+
+def _explain_shortage(
+    device: torch.device, device_bytes: int, weight_bytes: int, working_bytes: int
+) -> ModelError:
+    more = "use more GPUs" if device.type == "cuda" else "give the server more memory"
+    if weight_bytes >= device_bytes:
+        remedy = f"{more}, or choose a smaller or quantized model"
+    elif weight_bytes + working_bytes >= device_bytes:
+        remedy = f"{more}, or lower --max-running-requests or --chunked-prefill-size"
+    else:
+        remedy = f"{more}, or raise --mem-fraction-static if it is set"
+    return ModelError(
+        f"the model does not fit: of the {device_bytes / GIB:.1f} GiB free for a rank, its weights "
+        f"take {weight_bytes / GIB:.1f} and its steps {working_bytes / GIB:.1f}, which leaves no "
+        f"KV pool; {remedy}"
     )
 
 

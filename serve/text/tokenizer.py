@@ -88,7 +88,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, template: str | None =
     # It is needed only to fill in what the files leave out.
     is_complete = (folder / "tokenizer.json").exists() and "eos_token" in settings
     kind = TokenizersBackend if is_complete else AutoTokenizer
-    pretrained = kind.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        pretrained = kind.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # for a damaged file, tokenizers raises no narrower kind
+        raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from error
     if not pretrained.is_fast:
         raise ValueError(f"the tokenizer in {folder} cannot be used: it needs a tokenizer.json")
     # Without any files, Transformers makes up a tokenizer of the model's special tokens alone.

@@ -11,7 +11,8 @@ import psutil
 import pytest
 import torch
 
-from tests.end_to_end.server import Server
+from tests.end_to_end.server import TORCHRUN, Server, free_port
+from tests.hub import serve_hub
 from tests.models import save_model
 
 slow = pytest.mark.slow
@@ -90,6 +91,32 @@ def test_a_full_queue_is_refused_at_once(model):
         replies = list(pool.map(lambda _: server.request("/v1/completions", body), range(8)))
     assert {reply.status for reply in replies} == {200, 503}
     assert all(reply.headers["Retry-After"] for reply in replies if reply.status == 503)
+
+
+@pytest.mark.parametrize(("num_nodes", "num_ranks"), [(1, 2), pytest.param(2, 2, marks=slow)])
+def test_a_model_is_downloaded_once_for_a_cache(model, tmp_path_factory, num_nodes, num_ranks):
+    flags = [
+        "--model",
+        "a/model",
+        "--device",
+        "cpu",
+        "--download-dir",
+        tmp_path_factory.mktemp("a"),
+    ]
+    job = [f"--nnodes={num_nodes}", f"--nproc-per-node={num_ranks}", f"--master-port={free_port()}"]
+    with serve_hub({"a/model": model}) as hub, ExitStack() as nodes:
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1}
+        for node in reversed(range(num_nodes)):
+            launcher = [*TORCHRUN, *job, "--master-addr=127.0.0.1", f"--node-rank={node}"]
+            server = nodes.enter_context(Server(*flags, launcher=launcher, env=env, wait=not node))
+        assert count_tokens(server) == 4
+    assert hub.downloads == {path.name: 1 for path in model.iterdir()}
+
+
+def test_a_mistyped_flag_is_reported_once():
+    with Server("--modle", "a", num_ranks=2, wait=False) as server:
+        assert server.wait_for_exit(90) != 0
+        assert server.log.count("unrecognized arguments: --modle") == 1
 
 
 def test_the_port_is_tried_before_the_model(tmp_path):

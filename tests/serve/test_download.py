@@ -1,11 +1,76 @@
 import fnmatch
+import socket
+from functools import partial
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from launch.errors import LaunchError
+from launch.world import World
+from model.errors import ModelError
 from serve.config import Config
 from serve.download import find_folders, fingerprint
+from serve.source import open_source
+from tests.hub import serve_hub
+from tests.models import save_model
+
+
+@pytest.fixture
+def use_hub(monkeypatch):
+    def use(url):
+        download = partial(snapshot_download, endpoint=url, token=False)
+        monkeypatch.setattr("serve.download.snapshot_download", download)
+
+    return use
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, use_hub):
+    monkeypatch.chdir(tmp_path)
+    model, gguf = tmp_path / "model", tmp_path / "gguf"
+    save_model(model, "llama")
+    gguf.mkdir()
+    (gguf / "q4.gguf").write_bytes(b"GGUF")
+    with serve_hub({"a/model": model, "gated/model": model, "a/gguf": gguf}) as hub:
+        use_hub(hub.url)
+        yield hub
+
+
+def open_model(name, download_dir="cache", **options):
+    return open_source(Config(model_path=name, download_dir=download_dir, **options), World())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("a/modle", {}, "nor a model on the Hub"),
+        ("gated/model", {}, "is gated. Accept its terms"),
+        ("a/model", {"revision": "v2"}, "has no revision v2"),
+        ("a/model", {"download_dir": "gguf/q4.gguf"}, "another --download-dir"),
+        ("a/gguf", {}, "has no config.json.* GGUF"),
+        ("gguf", {}, "has no config.json.* GGUF"),
+        ("gguf/q4.gguf", {}, "is a file.* GGUF"),
+    ],
+)
+def test_a_mistake_in_naming_the_model_has_its_remedy(hub, name, options, message):
+    with pytest.raises(LaunchError, match=f"^{name} .*{message}"):
+        open_model(name, **options)
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_come(hub):
+    with pytest.raises(ModelError, match="--context-length"):
+        open_model("a/model", context_length=10**9)
+    assert hub.downloads.keys() == {"config.json", "generation_config.json"}
+
+
+def test_without_a_network_only_the_cache_serves(hub, use_hub):
+    folders = open_model("a/model").folders
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        use_hub(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        assert open_model("a/model").folders == folders
+        with pytest.raises(LaunchError, match=r"refused\. Check the network"):
+            open_model("a/model", download_dir="empty")
 
 
 def test_dummy_weights_are_not_downloaded_and_the_cache_serves_offline(tmp_path, monkeypatch):

@@ -68,3 +68,10 @@ def test_a_checkpoint_without_tokenizer_files_is_refused(tmp_path, family):
     getattr(transformers, f"{family}Config")().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="tokenizer"):
         load_tokenizer(tmp_path, trust_remote_code=False)
+
+
+def test_a_damaged_tokenizer_is_refused(tmp_path):
+    save_byte_level(tmp_path, "Llama")
+    (tmp_path / "tokenizer.json").write_text('{"added_tokens": []}')
+    with pytest.raises(ValueError, match="cannot be read"):
+        load_tokenizer(tmp_path, trust_remote_code=False)
