@@ -8,10 +8,12 @@ import logging
 import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -44,7 +46,8 @@ class Supervisor:
         with tempfile.NamedTemporaryFile("r") as error:
             env = {ERROR_VARIABLE: error.name, **os.environ}
             env[STATUS_VARIABLE] = str(self._status_path)
-            exit_code = self._watch(command, env, on_tick)
+            with self._start(command, env) as child:
+                exit_code = self._watch(child.pid, on_tick)
             if NODES_DID_NOT_MEET.search(error.read()):
                 logger.error(
                     "A declared node never came, so no rank started. Check that every node runs "
@@ -56,9 +59,13 @@ class Supervisor:
         is_batch = any(word.startswith(BATCH_FLAG) for word in command)
         return exit_code == 0 or (self.is_stopping and not is_batch)
 
-    def _watch(self, command: list[str], env: dict[str, str], on_tick: Callable[[], None]) -> int:
-        # In a session of its own, the command does not get a terminal's signals as well.
-        child = os.posix_spawnp(command[0], command, env, setsid=True, setsigmask=self._shielded)
+    def _start(self, command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+        """In a session of its own, the command does not get a terminal's signals as well."""
+        # Not posix_spawn, which in conda's Python cannot start a session.
+        shield = partial(signal.pthread_sigmask, signal.SIG_SETMASK, self._shielded)
+        return subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=shield)
+
+    def _watch(self, child: int, on_tick: Callable[[], None]) -> int:
         told = None
         while (exit_code := _reap(child)) is None:
             caught = signal.sigtimedwait(self._signals, TICK_S)
