@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from serve.api.choice import Choice, Delta, Scored
-from serve.api.openai import MIN_LOGPROB, OpenAiFields, OpenAiReply
+from serve.api.openai import MIN_LOGPROB, OpenAiFields, OpenAiReply, spell_token
 from serve.api.served import ServedModel
 from serve.text.chat import Json
 from serve.text.output import Syntax
@@ -28,20 +28,18 @@ class ChatReply(OpenAiReply):
         return "delta" if self.is_streamed else "message"
 
     def _render_logprobs(self, scores: list[Scored]) -> Json:
-        return {
-            "content": [
-                self._render_token(score.token, score.logprobs.chosen)
-                | {"top_logprobs": [self._render_token(*entry) for entry in score.logprobs.top]}
-                for score in scores
-            ]
-        }
+        return {"content": [self._render_score(score) for score in scores]}
 
-    def _render_token(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._name_token(token),
-            "logprob": max(logprob, MIN_LOGPROB),
-            "bytes": tuple(self._tokenizer.token_bytes(token)),
-        }
+    def _render_score(self, score: Scored) -> Json:
+        chosen, *top = [
+            {
+                "token": (spelling := spell_token(self._tokenizer, token)).name,
+                "logprob": MIN_LOGPROB if logprob < MIN_LOGPROB else logprob,
+                "bytes": spelling.data,
+            }
+            for token, logprob in [(score.token, score.logprobs.chosen), *score.logprobs.top]
+        ]
+        return chosen | {"top_logprobs": top}
 
 
 class Progress(Struct):

@@ -32,7 +32,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
 
     @property
     def needs_tokenizer(self) -> bool:
-        return holds_text(bytes(self.prompt))
+        return holds_text(self.prompt)
 
     @property
     def is_slow(self) -> bool:
@@ -43,7 +43,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
         if self.logprobs is not None:
             model.require_text("logprobs")
             scoring = Scoring(self.logprobs, prompt_start=0 if self.echo else None)
-        prompts = decode_prompts(bytes(self.prompt), "prompt", model.vocab_size)
+        prompts = decode_prompts(bytes(self.prompt), "prompt", model.vocab_size, [self])
         job = make_job(
             model,
             self,

@@ -93,8 +93,7 @@ class GenerateBody(Struct, kw_only=True):
 
     @property
     def is_slow(self) -> bool:
-        given = self.sampling_params
-        return any(p and p.has_grammar for p in (given if isinstance(given, list) else [given]))
+        return any(params.has_grammar for params in self._all_params)
 
     def translate(self, model: ServedModel) -> tuple[Job, GenerateReply]:
         if self.return_text_in_logprobs:
@@ -146,6 +145,11 @@ class GenerateBody(Struct, kw_only=True):
         return scorings
 
     @property
+    def _all_params(self) -> list[SamplingParams]:
+        given = self.sampling_params
+        return given if isinstance(given, list) else [given] if given else []
+
+    @property
     def _prompt_field(self) -> str:
         return "input_ids" if self.text is None else "text"
 
@@ -158,7 +162,8 @@ class GenerateBody(Struct, kw_only=True):
         if self.text is not None:
             return self.text or [""], True
         ids = bytes(self.input_ids)
-        return decode_id_lists(ids, "input_ids", model.vocab_size), bool(LISTS_OF_IDS.match(ids))
+        prompts = decode_id_lists(ids, "input_ids", model.vocab_size, [self, *self._all_params])
+        return prompts, bool(LISTS_OF_IDS.match(ids))
 
     def _make_job(
         self, model: ServedModel, prompts: Prompts, params: SamplingParams, scoring: Scoring | None

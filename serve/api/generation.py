@@ -22,7 +22,10 @@ FAILURE_STATUS = {"error": 500, "unavailable": 503}
 
 
 class Generation:
-    """Entering submits the job's requests. Leaving, for any reason, aborts those that remain."""
+    """Entering submits the job's requests. Leaving, for any reason, aborts those that remain.
+
+    Any thread may make one. All else belongs to the loop.
+    """
 
     def __init__(self, model: ServedModel, job: Job, stats: RequestStats | None = None) -> None:
         prompts = (prompt for prompt in job.prompts for _ in range(job.n))

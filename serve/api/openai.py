@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, ClassVar
 
 from msgspec import Raw, Struct
@@ -17,6 +18,8 @@ from serve.api.sampling import Rid, SamplingFields
 from serve.api.served import ServedModel
 from serve.api.structure import ResponseFormat
 from serve.text.chat import Json
+from serve.text.parts import Kind, Part
+from serve.text.tokenizer import Tokenizer
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 PLACEHOLDER = "\0"
@@ -93,6 +96,13 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
+class Frame(Struct, gc=False):
+    """What a choice's events have in common, while they differ only in their text."""
+
+    sides: tuple[bytes, bytes]  # before and after the text
+    kind: Kind | None  # of the part that has the text, if the output is parsed
+
+
 class OpenAiReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -114,8 +124,7 @@ class OpenAiReply(ABC):
             "model": model.name,
         }
         self._started: set[Choice] = set()
-        # For the choices whose events differ only in their text: the bytes before and after it.
-        self._frames: dict[Choice, tuple[bytes, bytes]] = {}
+        self._frames: dict[Choice, Frame] = {}
 
     @abstractmethod
     def _render_text(self, text: str, is_first: bool) -> Json:
@@ -132,15 +141,16 @@ class OpenAiReply(ABC):
     def event(self, choice: Choice) -> bytes:
         delta = choice.take()
         frame = self._frames.get(choice)
-        if frame and not (choice.finish_reason or delta.parts):
-            return encode(delta.text).join(frame) if delta.text else b""
+        if frame and not choice.finish_reason:
+            if not delta.parts:
+                return encode(delta.text).join(frame.sides) if delta.text else b""
+            if len(delta.parts) == 1 and delta.parts[0].kind == frame.kind:
+                return encode(delta.parts[0].text).join(frame.sides)
         event = self._render_event(choice, delta)
         self._started.add(choice)
         has_extras = self._has_token_ids or self._options.continuous_usage_stats
-        if not (frame or choice.finish_reason or has_extras) and delta.scores is None:
-            sample = self._render_event(choice, Delta(PLACEHOLDER, [], None))
-            before, _, after = sample.rpartition(encode(PLACEHOLDER))
-            self._frames[choice] = (before, after)
+        if not (choice.finish_reason or has_extras) and delta.scores is None:
+            self._frames[choice] = self._make_frame(choice, delta)
         return event
 
     def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
@@ -150,6 +160,13 @@ class OpenAiReply(ABC):
         elif self._options.include_usage:
             last = data_event(self._header | {"choices": [], "usage": _render_usage(choices)})
         return last + DONE
+
+    def _make_frame(self, choice: Choice, last: Delta) -> Frame:
+        """For the events that go on as `last` has ended."""
+        kind = last.parts[-1].next_kind if last.parts else None
+        sample = Delta(PLACEHOLDER, [], None, [Part(kind, PLACEHOLDER)] if kind else ())
+        before, _, after = self._render_event(choice, sample).rpartition(encode(PLACEHOLDER))
+        return Frame((before, after), kind)
 
     def _render_event(self, choice: Choice, delta: Delta) -> bytes:
         chunk = self._header | {"choices": [self._render_choice(choice, delta)]}
@@ -175,12 +192,22 @@ class OpenAiReply(ABC):
         return rendered
 
     def _name_token(self, token: int) -> str:
-        """A token's text, or its bytes spelled out if they are part of a character."""
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return spell_token(self._tokenizer, token).name
+
+
+class Spelling(Struct, gc=False):
+    name: str  # a token's text, or its bytes spelled out if they are part of a character
+    data: Raw  # its bytes, as a JSON list
+
+
+@cache
+def spell_token(tokenizer: Tokenizer, token: int) -> Spelling:
+    data = tokenizer.token_bytes(token)
+    try:
+        name = data.decode()
+    except UnicodeDecodeError:
+        name = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+    return Spelling(name, Raw(encode(list(data))))
 
 
 def _render_usage(choices: Sequence[Choice]) -> Json:

@@ -38,7 +38,7 @@ def parse(data: bytes, record: type[T]) -> T:
 
 def check_nesting(data: bytes, field: str) -> None:
     """Refuse JSON that would exhaust the stack or the memory, before any of it is built."""
-    if len(data) < MAX_JSON_STRINGS and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
+    if len(data) < MAX_JSON_STRINGS and count_openers(data) <= MAX_JSON_DEPTH:
         return
     brackets, num_strings = _find_outside_strings(data, b"[]{}")
     if num_strings > MAX_JSON_STRINGS:
@@ -48,6 +48,12 @@ def check_nesting(data: bytes, field: str) -> None:
     depths = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1).cumsum()
     if depths.max(initial=0) > MAX_JSON_DEPTH:
         raise BadField(field, f"is nested more than {MAX_JSON_DEPTH} deep")
+
+
+def count_openers(data: bytes) -> int:
+    """The most arrays and objects that this JSON can have."""
+    letters = np.frombuffer(data, np.uint8)  # compares many times faster than `bytes.count`
+    return int(np.count_nonzero(letters == ord("[")) + np.count_nonzero(letters == ord("{")))
 
 
 def _check_size(data: bytes, field: str) -> None:

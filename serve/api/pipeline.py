@@ -13,7 +13,7 @@ from serve.api.connection import EventStream, read_body
 from serve.api.generate import NATIVE_NAMES, GenerateBody
 from serve.api.generation import Generation
 from serve.api.job import Job, check_kept_logprobs
-from serve.api.parsing import parse
+from serve.api.parsing import count_openers, parse
 from serve.api.request_log import RequestLog
 from serve.api.route import Body, Reply
 from serve.api.served import ServedModel
@@ -26,6 +26,7 @@ Conversion = type[TokenizeBody] | type[DetokenizeBody]
 # Up to these sizes the work takes a millisecond at most, and stays on the loop.
 MAX_INLINE_BODY_BYTES = 2**18
 MAX_INLINE_TEXT_BYTES = 1024
+MAX_INLINE_CHOICES = 64
 MAX_INLINE_LOGPROBS = 256
 MAX_INLINE_IDS = 2**15  # of the prompts, which a reply may list
 NUM_TEXT_THREADS = 4
@@ -61,7 +62,9 @@ class Pipeline:
         del data
         length_field = NATIVE_NAMES["max_tokens"] if body_type is GenerateBody else "max_tokens"
         check_kept_logprobs(job, reply.is_streamed, length_field)
-        generation = Generation(model, job, self.stats[reply.is_streamed])
+        is_long = len(job.prompts) * job.n > MAX_INLINE_CHOICES
+        stats = self.stats[reply.is_streamed]
+        generation = await self._run(partial(Generation, model, job, stats), is_long)
         try:
             return await self._answer(request, generation, reply)
         finally:
@@ -78,6 +81,7 @@ class Pipeline:
         num_logprobs = sum(c.prompt.count_logprobs(c.num_tokens) for c in generation.choices)
         num_ids = sum(len(choice.prompt.tokens) for choice in generation.choices)
         is_long = num_logprobs > MAX_INLINE_LOGPROBS or num_ids > MAX_INLINE_IDS
+        is_long |= len(generation.choices) > MAX_INLINE_CHOICES
         body = await self._run(partial(reply.whole, generation.choices), is_long)
         return web.Response(body=body, content_type="application/json")
 
@@ -88,6 +92,7 @@ class Pipeline:
             await asyncio.sleep(0)
         is_long = len(data) > MAX_INLINE_BODY_BYTES
         body = await self._run(partial(parse, data, body_type), is_long)
+        is_long = is_long or count_openers(data) > MAX_INLINE_CHOICES  # each may be a prompt
         is_long |= body.is_slow or (len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer)
         return await self._run(partial(body.translate, model), is_long)
 

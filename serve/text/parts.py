@@ -13,6 +13,11 @@ class Part(Struct, gc=False):
     kind: Kind
     text: str
 
+    @property
+    def next_kind(self) -> Kind:
+        """Of the parts that continue this one."""
+        return "arguments" if self.kind == "call" else self.kind
+
 
 def join_parts(parts: list[Part]) -> list[Part]:
     """Join neighbours of one kind. Calls are never neighbours: each has arguments."""

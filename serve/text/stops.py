@@ -13,7 +13,8 @@ class StopStrings:
 
     def find(self, text: str) -> tuple[int, str] | None:
         """The stop that starts first in `text`, and where."""
-        return min(((text.find(s), s) for s in self._strings if s in text), default=None)
+        present = list(filter(text.__contains__, self._strings))
+        return min((text.find(string), string) for string in present) if present else None
 
     def measure(self, text: str) -> tuple[int, bool]:
         """How much of `text` surely precedes any stop, and if a stop follows that."""

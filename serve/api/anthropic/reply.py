@@ -98,7 +98,7 @@ class MessageReply:
     def _open_block(self, part: Part) -> list[bytes]:
         closing = self._close_block()
         self._index += 1
-        self._kind = "arguments" if part.kind == "call" else part.kind
+        self._kind = part.next_kind
         block = self._render_block(part.kind, part.text if part.kind == "call" else "")
         return [closing, named_event("content_block_start", index=self._index, content_block=block)]
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from serve.api import limits
+from serve.api import limits, prompts
 from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.request import Sampling
 
@@ -225,3 +225,15 @@ def test_a_whole_reply_may_not_hold_too_many_logprobs(server):
     body = {"prompt": [1], "n": 128, "max_tokens": 32000, "logprobs": 20}
     answer = server.complete(**body)
     assert (answer.status, answer.json["param"]) == (400, "max_tokens")
+
+
+def test_a_prefix_of_ids_is_decoded_once_for_each_salt(server):
+    def count_recalled(ending, **salt):
+        num_before, prompt = prompts._recall_slice.cache_info().hits, [*range(7, 5000), ending]
+        server.complete(prompt=prompt, max_tokens=1, **salt)
+        assert server.engine.submitted[-1].prompt.tolist() == prompt
+        return prompts._recall_slice.cache_info().hits - num_before
+
+    count_recalled(1)
+    assert count_recalled(2) > 0
+    assert count_recalled(2, cache_salt="other") == 0

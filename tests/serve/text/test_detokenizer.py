@@ -1,7 +1,11 @@
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from serve.text.detokenizer import MAX_HELD_TOKENS, Detokenizer
+from serve.text.tokenizer import Tokenizer
 
 
 def stream(tokenizer, tokens, skip_special_tokens=True):
@@ -51,3 +55,10 @@ def test_a_run_of_invalid_bytes_is_not_held_for_ever(sentencepiece):
 def test_any_tokens_stream_as_they_decode(pretrained, byte_level, tokens):
     expected = pretrained.backend_tokenizer.decode(tokens, skip_special_tokens=True)
     assert "".join(stream(byte_level, tokens)) == expected
+
+
+def test_a_decoder_that_needs_context_gets_it():
+    backend = tokenizers.Tokenizer(models.BPE({"a</w>": 0, "b": 1}, [], end_of_word_suffix="</w>"))
+    backend.decoder = decoders.BPEDecoder()
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert "".join(stream(tokenizer, [1, 1, 0, 0])) == " bba a"
