@@ -2,29 +2,45 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import msgspec
+import yaml
+
+
+class Loader(yaml.SafeLoader):
+    """Reads 1e6 as a number, as JSON does. YAML 1.1 takes it for text."""
+
+
+EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$")
+Loader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, "-0123456789")
 
 
 def read_config_file(path: str, parser: argparse.ArgumentParser) -> list[str]:
     """The command line that the file stands for."""
+    complaint = f"--config: {path} is not a YAML mapping from names of flags to values"
     try:
-        settings = msgspec.yaml.decode(Path(path).read_bytes(), type=dict[str, Any])
+        data = Path(path).read_bytes()
+        values, texts = yaml.load(data, Loader) or {}, yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         parser.error(f"--config: cannot read {path}: {error.strerror}")
-    except msgspec.DecodeError:  # its message quotes the file, which may hold a key
-        parser.error(f"--config: {path} is not a YAML mapping from names of flags to values")
-    if "config" in settings:
+    except (yaml.YAMLError, ValueError) as error:  # its text quotes the file, which may hold a key
+        mark = getattr(error, "problem_mark", None)
+        parser.error(f"{complaint}: see line {mark.line + 1}" if mark else complaint)
+    if not isinstance(values, dict):
+        parser.error(complaint)
+    if "config" in values:
         parser.error(f"--config: {path} cannot name another such file")
-    return [word for name, value in settings.items() for word in _spell(name, value)]
+    spelt = (_spell(str(name), value, texts.get(name, value)) for name, value in values.items())
+    return [word for words in spelt for word in words]
 
 
-def _spell(name: str, value: Any) -> list[str]:
+def _spell(name: str, value: Any, text: Any) -> list[str]:
+    """`text` is the value as it was typed: as numbers, 1.10 and 0123 would turn into others."""
     flag = "--" + name.replace("_", "-")
     if value is None or isinstance(value, bool):
         return [flag] if value else []
     if isinstance(value, list):
-        return [flag, *map(str, value)] if value else []
-    return [f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
+        return [flag, *map(str, text)] if value else []
+    return [f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else text}"]
