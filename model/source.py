@@ -8,6 +8,7 @@ from typing import Any
 from model.errors import ModelError
 
 LAYER_FIELDS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
+ROPE_NUMBERS = {"rope_theta", "factor", "original_max_position_embeddings"}
 
 
 def read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +56,9 @@ def parse_fields(
         source = kind.from_dict(deepcopy(fields))  # Transformers writes into what it is given
     except Exception as error:  # Transformers' validators raise many kinds
         raise ModelError(f"the model's config.json is not valid: {error}") from error
+    for name, value in (getattr(source, "rope_parameters", None) or {}).items():
+        if name in ROPE_NUMBERS and isinstance(value, str):  # Transformers lets these through
+            raise ModelError(f"the model's {name} is the text {value!r}; write it without quotes")
     source.name_or_path = folder
     return source
 

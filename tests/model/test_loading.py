@@ -52,6 +52,7 @@ def test_a_damaged_shard_is_named(folder, damage):
         ),
         ({"json_model_override_args": {"hidden_act": "gelu"}}, "'gelu' is not supported"),
         ({"json_model_override_args": {"quantization_config": {"bits": 4}}}, "quantized"),
+        ({"json_model_override_args": {"rope_theta": "1e6"}}, "rope_theta is the text '1e6'"),
         ({"context_length": 513}, "--context-length 513 is above the model's 512"),
         ({"max_total_tokens": 3}, "--max-total-tokens must be at least --page-size"),
         ({"mem_fraction_static": 1e-9}, "does not fit"),
