@@ -15,6 +15,9 @@ from model.sharding import Shard
 from model.weights import Weights
 from ops.attention.interface import Geometry
 
+# An invariant product is split however many tokens it has, into float32 parts that fill the GPU.
+MAX_PART_VALUES = 2 * 2**15
+
 
 class Model(Protocol):
     config: ModelConfig
@@ -32,7 +35,7 @@ def start_weights(config: ModelConfig, device: torch.device) -> Weights:
             "--kv-cache-dtype fp8_e4m3 needs a GPU that converts FP8: Ada, Hopper or later; "
             "leave the flag out on this one"
         )
-    return Weights(config.dtype, device, config.quantization)
+    return Weights(config.dtype, device, config.quantization, config.is_invariant)
 
 
 def build_model(weights: Weights, config: ModelConfig, shard: Shard) -> Model:
@@ -45,7 +48,7 @@ def find_geometry(config: ModelConfig, shard: Shard, page_size: int, max_width: 
     heads, kv_heads = shard.heads(config.num_heads, config.num_kv_heads)
     geometry = Geometry(
         len(heads), len(kv_heads), config.head_dim, config.dtype, frozenset(config.windows),
-        page_size, max_width, has_fp8_cache=config.has_fp8_cache,
+        page_size, max_width, has_fp8_cache=config.has_fp8_cache, is_invariant=config.is_invariant,
     )  # fmt: skip
     if latent := config.variant.latent:
         key_dim = latent.latent_dim + latent.rotary_dim
@@ -69,4 +72,5 @@ def count_activations(config: ModelConfig, geometry: Geometry, shard: Shard) -> 
         width = mixture.width // max(shard.size // config.ep_size, 1)
         routed = mixture.routing.top_k * (2 * width + config.hidden_size) + 2 * mixture.num_experts
         mlp = max(mlp, routed + 3 * mixture.shared_width // shard.size + config.hidden_size)
-    return mlp + attention + 4 * config.hidden_size
+    parts = MAX_PART_VALUES * config.is_invariant
+    return mlp + attention + 4 * config.hidden_size + parts

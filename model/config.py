@@ -40,6 +40,7 @@ class ModelConfig:
     quantization: Quantization | None
     has_fp8_cache: bool
     ep_size: int
+    is_invariant: bool  # whether a token's bits must not depend on the rest of its step
     source: Any  # Transformers' config, whose RoPE parameters its own functions interpret
 
     @property
@@ -57,6 +58,7 @@ def load_model_config(
     quantization: str | None = None,
     kv_cache_dtype: str = "auto",
     ep_size: int = 1,
+    is_invariant: bool = False,
 ) -> ModelConfig:
     from model.families import FAMILIES  # whose layers import this module
     from model.families.generic.trial import try_model
@@ -71,10 +73,10 @@ def load_model_config(
     if family:
         _refuse_unsupported(source)
         layers = _read_own_layers(source, family.describe(source))
-    elif quantization or fields.get("quantization_config") or ep_size > 1:
+    elif quantization or fields.get("quantization_config") or ep_size > 1 or is_invariant:
         raise ModelError(
-            f"quantized weights and --ep-size are not supported for {architecture}, but only for "
-            f"{', '.join(FAMILIES)}"
+            "quantized weights, --ep-size and --enable-deterministic-inference are not supported "
+            f"for {architecture}, but only for {', '.join(FAMILIES)}"
         )
     else:
         layers = try_model(source, architecture, context_length)
@@ -87,6 +89,7 @@ def load_model_config(
         quantization=find_quantization(fields, quantization),
         has_fp8_cache=kv_cache_dtype == "fp8_e4m3",
         ep_size=ep_size,
+        is_invariant=is_invariant,
         source=source,
         **layers,
     )

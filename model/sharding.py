@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ class Shard:
     rank: int = 0
     size: int = 1
     group: dist.ProcessGroup | None = None
+    is_invariant: bool = False  # whether every sum over the ranks must go in their order
 
     def heads(self, num_heads: int, num_kv_heads: int) -> tuple[range, range]:
         """This rank's query heads and KV heads: whole groups, or part of exactly one."""
@@ -56,7 +58,9 @@ class Shard:
         ]
 
     def all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType = dist.ReduceOp.SUM) -> Tensor:
-        if self.size > 1:
+        if self.is_invariant and self.size > 2 and op == dist.ReduceOp.SUM:
+            tensor.copy_(self._sum_in_order(tensor.flatten()).view(tensor.shape))
+        elif self.size > 1:
             dist.all_reduce(tensor, op, self.group)
         return tensor
 
@@ -75,6 +79,15 @@ class Shard:
         if pieces:
             trimmed = [piece[:, : len(share)] for piece, share in zip(pieces, shares, strict=True)]
             torch.cat(trimmed, dim=1, out=whole)
+
+    def _sum_in_order(self, values: Tensor) -> Tensor:
+        """Each rank sums a share. An all-reduce would start at a rank that depends on the place."""
+        whole = F.pad(values, (0, -len(values) % self.size))
+        shares = torch.empty_like(whole)
+        dist.all_to_all_single(shares, whole, group=self.group)
+        total = reduce(torch.add, shares.float().chunk(self.size))
+        dist.all_gather_into_tensor(whole, total.to(whole.dtype), self.group)
+        return whole[: len(values)]
 
     def _find_team(self, num_teams: int) -> tuple[int, range]:
         """The index and the ranks of this rank's team, among near-equal ones."""

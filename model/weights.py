@@ -20,9 +20,14 @@ NUM_THREADS = 8
 
 class Weights:
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantization: Quantization | None = None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        is_invariant: bool = False,
     ) -> None:
-        self.device, self.quantization = device, quantization
+        """`is_invariant` is how the layers must multiply them; see `ops.linear`."""
+        self.device, self.quantization, self.is_invariant = device, quantization, is_invariant
         self.alignment = math.lcm(ALIGNMENT, quantization.alignment if quantization else 1)
         self._dtype = dtype
         self._targets: list[PlainTarget | QuantizedTarget] = []

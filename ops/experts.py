@@ -18,6 +18,7 @@ def mix_experts(
     first_expert: int,
     num_experts: int,
     parts: Tensor | None,
+    is_invariant: bool = False,
 ) -> Tensor:
     """The sum of `parts` and each token's experts times their gains, [1, num_tokens, hidden_size].
 
@@ -31,7 +32,8 @@ def mix_experts(
     own = choices - first_expert
     for expert in own[(own >= 0) & (own < down.shape[0])].unique().tolist():
         tokens, places = torch.where(own == expert)
-        inner = gate(multiply(hidden[tokens], select_expert(gate_up, expert), None))
-        outputs = multiply(inner, select_expert(down, expert), None)
+        both = multiply(hidden[tokens], select_expert(gate_up, expert), None, is_invariant)
+        inner = gate(both, is_invariant)
+        outputs = multiply(inner, select_expert(down, expert), None, is_invariant)
         total.index_add_(0, tokens, outputs * gains[tokens, places, None])
     return total.to(hidden.dtype)[None]

@@ -30,6 +30,7 @@ def rotate_and_store(
     places: Places,
     cache: Tensor,
     dtype: torch.dtype | None = None,
+    is_invariant: bool = False,
 ) -> Tensor:
     """Write each token's key and value to its slot, and return its queries.
 

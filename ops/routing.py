@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ops.dispatch import accelerated
+from ops.linear import multiply, sigmoid
 
 
 class Routing(NamedTuple):
@@ -21,15 +21,19 @@ class Routing(NamedTuple):
 
 @accelerated
 def choose_experts(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    is_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each token's experts, int32, and their gains, float32: [num_tokens, top_k], the best first.
 
     weight: [num_experts, hidden_size]. The logits are float32, whatever its type.
     bias: [num_experts] float32, which sways the choice and not the gains
     """
-    logits = F.linear(hidden.float(), weight.float())
-    scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+    logits = multiply(hidden.float(), weight.float(), None, is_invariant)
+    scores = sigmoid(logits) if routing.is_sigmoid else logits.softmax(dim=1)
     merits = scores if bias is None else scores + bias
     if routing.top_groups < routing.num_groups:
         groups = merits.unflatten(1, (routing.num_groups, -1))

@@ -229,6 +229,9 @@ class Config:
     random_seed: int | None = _operation(
         None, SEED, "fixes the seeds of requests that bring none (default: random)"
     )
+    enable_deterministic_inference: bool = _operation(
+        False, SWITCH, "a request's tokens and logprobs depend on that request alone, bit for bit"
+    )
     log_level: str = _operation("info", _one_of(*LOG_LEVELS), "the least severe messages to show")
     log_requests: bool = _operation(False, SWITCH, "log each request's body, and how it ended")
     enable_metrics: bool = _operation(False, SWITCH, "serve /metrics for Prometheus")

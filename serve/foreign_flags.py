@@ -62,10 +62,6 @@ MISSING_FEATURES = (
         "run whole replicas, whose streams advance in every step beside the prompts",
         ("null",),
     ),
-    Foreign(
-        "--enable-deterministic-inference",
-        "use a request's seed or --random-seed. The batch can still change an output by rounding",
-    ),
 )
 
 

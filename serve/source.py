@@ -30,6 +30,7 @@ def read_model_config(config: Config, folder: Path) -> ModelConfig:
         quantization=config.quantization,
         kv_cache_dtype=config.kv_cache_dtype,
         ep_size=config.ep_size,
+        is_invariant=config.enable_deterministic_inference,
     )
 
 

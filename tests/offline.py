@@ -7,6 +7,7 @@ import traceback
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -62,8 +63,8 @@ class ThreadShard(Shard):
         return everyones
 
     def all_reduce(self, tensor, op=dist.ReduceOp.SUM):
-        reduce = {dist.ReduceOp.MIN: torch.amin, dist.ReduceOp.MAX: torch.amax}.get(op, torch.sum)
-        return tensor.copy_(reduce(torch.stack(self.exchange(tensor)), 0))
+        join = {dist.ReduceOp.MIN: torch.minimum, dist.ReduceOp.MAX: torch.maximum}
+        return tensor.copy_(reduce(join.get(op, torch.add), self.exchange(tensor)))
 
     def broadcast(self, tensor):
         return tensor.copy_(self.exchange(tensor)[0])

@@ -42,6 +42,7 @@ class SelfAttention:
             query, key = (Slice(f"{name}.{kind}_norm.weight", (head_dim,)) for kind in "qk")
             self._norms = HeadNorms(weights.declare(query), weights.declare(key), config.norm_eps)
         self._layer, self._window = layer, config.windows[layer]
+        self._is_invariant = weights.is_invariant
 
     def __call__(self, hidden: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         queries = self.store(hidden, cos_sin, batch.places, batch.cache)
@@ -51,4 +52,6 @@ class SelfAttention:
     def store(self, hidden: Tensor, cos_sin: Tensor, places: Places, cache: Tensor) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
         parts, own = self._qkv(hidden), cache[self._layer]
-        return rotate_and_store(parts, self._norms, cos_sin, places, own, hidden.dtype)
+        return rotate_and_store(
+            parts, self._norms, cos_sin, places, own, hidden.dtype, self._is_invariant
+        )

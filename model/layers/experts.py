@@ -68,6 +68,7 @@ class Experts:
         )
         self._shared = _SharedMlp(weights, shared, names, hidden_size, shard) if shared else None
         self._first, self._count, self._shard = experts.start, num_experts, shard
+        self._is_invariant = weights.is_invariant
 
     def __call__(self, hidden: Tensor, choices: Tensor, gains: Tensor) -> Tensor:
         """[num_tokens, hidden_size] to [1, num_tokens, hidden_size], summed over the ranks.
@@ -77,8 +78,9 @@ class Experts:
         """
         parts = self._shared(hidden) if self._shared else None
         own = mix_experts(
-            hidden, choices, gains, self._gate_up, self._down, self._first, self._count, parts
-        )
+            hidden, choices, gains, self._gate_up, self._down, self._first, self._count, parts,
+            self._is_invariant,
+        )  # fmt: skip
         return self._shard.all_reduce(own)
 
 
@@ -93,7 +95,7 @@ class _SharedMlp:
         both = [Projection(f"{name}.{half}", width, share) for half in names[:2]]
         self._gate_up = OutputSplitLinear(weights, both, size, has_bias=False)
         down = Slice(f"{name}.{names.down}.weight", (size, width), columns=share)
-        self._down = weights.declare_matrix(down)
+        self._down, self._is_invariant = weights.declare_matrix(down), weights.is_invariant
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        return linear(self._gate_up.gated(hidden), self._down, None)
+        return linear(self._gate_up.gated(hidden), self._down, None, True, self._is_invariant)

@@ -22,6 +22,7 @@ class LatentAttention:
         rank, latent_dim, content_dim, rotary_dim, value_dim, *_ = config.variant.latent
         heads, _ = shard.heads(config.num_heads, 1)
         self._sizes, self._num_heads, self._layer = config.variant.latent, len(heads), layer
+        self._is_invariant = weights.is_invariant
 
         def by_heads(kind: str, head_dim: int) -> Projection:
             return Projection(f"{name}.{kind}", config.num_heads * head_dim, scale(heads, head_dim))
@@ -50,7 +51,9 @@ class LatentAttention:
         absorbed = hidden.new_empty((len(hidden), self._num_heads, cache.shape[3]))
         rotary = absorbed[..., sizes.latent_dim :]
         content = split_queries(parts, cos_sin, sizes.is_interleaved, batch.places, rotary)
-        attended = attend_latents(batch.attend, content, absorbed, self._up, cache)
+        attended = attend_latents(
+            batch.attend, content, absorbed, self._up, cache, self._is_invariant
+        )
         return self._output(attended.flatten(1))
 
     def store(self, hidden: Tensor, cos_sin: Tensor, places: Places, cache: Tensor) -> Tensor:

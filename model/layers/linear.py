@@ -26,14 +26,15 @@ class OutputSplitLinear:
         )
         biases = [Slice(f"{name}.bias", (size,), own) for name, size, own in projections]
         self.bias = weights.declare(*biases) if has_bias else None
+        self._is_invariant = weights.is_invariant
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[num_parts, num_tokens, num_outputs]; see `linear`."""
-        return linear(hidden, self.weight, self.bias)
+        return linear(hidden, self.weight, self.bias, True, self._is_invariant)
 
     def gated(self, hidden: Tensor) -> Tensor:
         """silu(first projection) * second projection."""
-        return gated_linear(hidden, self.weight, self.bias)
+        return gated_linear(hidden, self.weight, self.bias, self._is_invariant)
 
 
 class InputSplitLinear:
@@ -51,11 +52,12 @@ class InputSplitLinear:
         self.weight = weights.declare_matrix(Slice(f"{name}.weight", shape, columns=share))
         adds_bias = has_bias and shard.rank == 0
         self.bias = weights.declare(Slice(f"{name}.bias", shape[:1])) if adds_bias else None
-        self._shard = shard
+        self._shard, self._is_invariant = shard, weights.is_invariant
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[num_parts, num_tokens, num_outputs]; see `linear`."""
-        parts = linear(hidden, self.weight, self.bias, may_split=self._shard.size == 1)
+        may_split = self._shard.size == 1
+        parts = linear(hidden, self.weight, self.bias, may_split, self._is_invariant)
         return self._shard.all_reduce(parts)
 
 

@@ -25,7 +25,7 @@ class RoutedMlp:
         self._bias = (
             weights.declare(bias, dtype=torch.float32) if mixture.has_routing_bias else None
         )
-        self._routing = mixture.routing
+        self._routing, self._is_invariant = mixture.routing, weights.is_invariant
         shared = SharedExpert(f"{name}.shared_experts", mixture.shared_width)
         self._experts = Experts(
             weights,
@@ -40,5 +40,7 @@ class RoutedMlp:
         )
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        choices, gains = choose_experts(hidden, self._router, self._bias, self._routing)
+        choices, gains = choose_experts(
+            hidden, self._router, self._bias, self._routing, self._is_invariant
+        )
         return self._experts(hidden, choices, gains)

@@ -13,6 +13,7 @@ class Vocabulary:
 
     def __init__(self, weights: Weights, config: ModelConfig, shard: Shard) -> None:
         self._shard, self._shares = shard, shard.split(config.vocab_size)
+        self._is_invariant = weights.is_invariant
         shape, share = (config.vocab_size, config.hidden_size), self._shares[shard.rank]
         self._embedding = self._head = weights.declare(Slice(config.embedding_name, shape, share))
         if config.head_name != config.embedding_name:
@@ -29,8 +30,8 @@ class Vocabulary:
     def write_logits(self, hidden: Tensor, logits: Tensor) -> None:
         """Fill rank 0's `logits`, [num_tokens, vocab_size] float32. No other rank's is touched."""
         if self._shard.size == 1:
-            write_logits(hidden, self._head, logits)
+            write_logits(hidden, self._head, logits, self._is_invariant)
         else:
             own = logits.new_empty((len(hidden), len(self._head)))
-            write_logits(hidden, self._head, own)
+            write_logits(hidden, self._head, own, self._is_invariant)
             self._shard.gather_columns(own, self._shares, logits)

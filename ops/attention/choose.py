@@ -18,6 +18,8 @@ def choose_attention(geometry: Geometry, page_table: Tensor) -> Attention:
 
 
 def load_chunk_attention(geometry: Geometry, device: torch.device) -> ChunkAttention | None:
+    if geometry.is_invariant:
+        return None
     if geometry.latent_dim:  # on a GPU, torch's flash attention takes only 16 bits
         is_possible = device.type != "cuda" or geometry.dtype.itemsize == 2
         return ExpandedChunks(geometry) if is_possible else None

@@ -33,6 +33,7 @@ class Geometry(NamedTuple):
     latent_dim: int = 0  # in latent attention, a key's first values, which are also its value
     scale: float | None = None  # of the scores, unless it is head_dim ** -0.5
     has_fp8_cache: bool = False
+    is_invariant: bool = False  # see `ops.linear`
 
     @property
     def value_dim(self) -> int:
@@ -41,6 +42,11 @@ class Geometry(NamedTuple):
     @property
     def group_size(self) -> int:
         return self.num_heads // self.num_kv_heads
+
+    @property
+    def part_dtype(self) -> torch.dtype:
+        """Of partial results. An invariant one must be what the kernel would have kept itself."""
+        return torch.float32 if self.is_invariant else self.dtype
 
     @property
     def slot_bytes(self) -> int:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.attention.interface import Attend, Geometry, Spans
+from ops.linear import multiply_heads
 from ops.tables import find_slots
 
 MIN_WIDTH = 256  # at DeepSeek's sizes, expanding a key costs what it saves for 186 queries
@@ -62,7 +63,12 @@ class ExpandedChunks:
 
 
 def attend_latents(
-    attend: Attend, content: Tensor, absorbed: Tensor, up: UpProjections, cache: Tensor
+    attend: Attend,
+    content: Tensor,
+    absorbed: Tensor,
+    up: UpProjections,
+    cache: Tensor,
+    is_invariant: bool,
 ) -> Tensor:
     """Returns [num_tokens, num_heads, value_dim].
 
@@ -71,17 +77,13 @@ def attend_latents(
     """
     value_dim, latent_dim = up.value.shape[1:]
     outputs = content.new_empty((*content.shape[:2], value_dim))
-    _multiply_heads(content, up.key, absorbed[..., :latent_dim])
-    _multiply_heads(attend(absorbed, cache, 0), up.value.mT, outputs)
+    multiply_heads(content, up.key.mT, absorbed[..., :latent_dim], is_invariant)
+    multiply_heads(attend(absorbed, cache, 0), up.value, outputs, is_invariant)
     if isinstance(attend, Expanding):
         for tokens, slots in attend.chunks:
             queries = torch.cat([content[tokens], absorbed[tokens, :, latent_dim:]], dim=-1)
             outputs[tokens] = _attend_expanded(queries, cache[0, :, 0], slots, up, attend.scale)
     return outputs
-
-
-def _multiply_heads(inputs: Tensor, matrices: Tensor, outputs: Tensor) -> None:
-    torch.bmm(inputs.transpose(0, 1), matrices, out=outputs.transpose(0, 1))
 
 
 def _attend_expanded(

@@ -36,6 +36,8 @@ class PlainAttention:
         return Plan(work, Load.HEAVY)
 
     def bind(self, work: Tensor, places: Places, load: Load) -> Attend:
+        if self._geometry.is_invariant:
+            return partial(self._attend_one_by_one, places)
         geometry, ends, num_rows = self._geometry, places.end.tolist(), int(work[0])
         alike = defaultdict(list)
         for start, width in work[1 : 1 + 2 * num_rows].view(2, num_rows).T.tolist():
@@ -49,14 +51,25 @@ class PlainAttention:
         def attend(queries: Tensor, cache: Tensor, window: int) -> Tensor:
             outputs = queries.new_zeros(queries.shape)
             for tokens, slots, masks in groups:
-                # Latent keys stand in whole for their values: torch is fast only at equal widths.
-                read = [_lookup(half, slots).to(queries.dtype).transpose(1, 2) for half in cache]
-                outputs[tokens] = _attend(
-                    _lookup(queries, tokens), read[0], read[-1], masks[window], geometry.scale
-                )
+                own = _lookup(queries, tokens)
+                outputs[tokens] = _attend(own, cache, slots, masks[window], geometry.scale)
             return outputs[..., : geometry.value_dim]
 
         return attend
+
+    def _attend_one_by_one(
+        self, places: Places, queries: Tensor, cache: Tensor, window: int
+    ) -> Tensor:
+        """Each token gets a call with just the keys that it sees, which no batch can change."""
+        geometry, outputs = self._geometry, torch.zeros_like(queries)
+        for token in (places.row >= 0).nonzero()[:, 0].tolist():
+            keys = _arange(int(places.end[token]), places.end)
+            keys = keys[sees(keys, places.num_visible[token], places.tree_mask[token])][-window:]
+            slots = find_slots(self._page_table, places.row[token], keys[None], geometry.page_size)
+            outputs[token] = _attend(
+                _lookup(queries, keys.new_tensor([[token]])), cache, slots, None, geometry.scale
+            )
+        return outputs[..., : geometry.value_dim]
 
     def _gather(self, tokens: Tensor, places: Places) -> Group:
         last = tokens[:, -1:]
@@ -74,9 +87,12 @@ class PlainAttention:
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+    queries: Tensor, cache: Tensor, slots: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """Queries are [num_rows, width, num_heads, head_dim]; keys have their heads second."""
+    """Queries are [num_rows, width, num_heads, head_dim], and slots [num_rows, num_keys]."""
+    # Latent keys stand in whole for their values: torch is fast only at equal widths.
+    read = [_lookup(half, slots).to(queries.dtype).transpose(1, 2) for half in cache]
+    keys, values = read[0], read[-1]
     attend = partial(F.scaled_dot_product_attention, attn_mask=mask, scale=scale)
     if queries.shape[1] == 1:  # a head's group stands in for the tokens, and its keys are read once
         grouped = queries[:, 0].unflatten(1, (keys.shape[1], -1))

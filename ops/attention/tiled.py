@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ops.attention import splits
 from ops.attention.interface import Attend, Geometry, Load, Plan, Spans
 from ops.attention.work import (
     HEADER_SIZE,
@@ -15,8 +16,10 @@ from ops.attention.work import (
     items_offset,
     max_parts,
     plan_work,
+    split_keys,
 )
-from ops.kernels.attention import Work, attend_items, merge_parts
+from ops.kernels.attention import attend_items
+from ops.kernels.merge import Work, merge_parts
 from ops.kernels.tiles import AttentionTile, divide_heads, narrow_tile, wide_tile
 from ops.tables import MAX_TREE_WIDTH, Places
 
@@ -55,7 +58,7 @@ class TiledAttention:
             counts=work,
             first_parts=work[HEADER_SIZE:],
             items=work[items_offset(num_tokens) :],
-            partials=work.new_empty((*shape, geometry.value_dim), dtype=geometry.dtype),
+            partials=work.new_empty((*shape, geometry.value_dim), dtype=geometry.part_dtype),
             log_sums=work.new_empty(shape, dtype=torch.float32),
         )
         tiles = [narrow_tile(geometry, num_tokens)]
@@ -69,7 +72,7 @@ class TiledAttention:
                     queries, cache, outputs, bound, places, self._page_table,
                     geometry, window, tile, is_second=index == 1,
                 )  # fmt: skip
-            merge_parts(outputs, bound)
+            merge_parts(outputs, bound, geometry.is_invariant)
             return outputs
 
         return attend
@@ -81,7 +84,11 @@ class TiledAttention:
             reach = max(geometry.windows) + MAX_TREE_WIDTH + KEY_ALIGNMENT
             first_keys = np.maximum(spans.length - reach, first_keys)
         narrow = self._tiling(narrow_tile(geometry, num_tokens))
-        runs = find_runs(spans, first_keys, narrow.num_tokens, self._min_saving)
+        rows = spans, first_keys, narrow.num_tokens, self._min_saving
+        if geometry.is_invariant:
+            runs, split = splits.find_runs(*rows, geometry.max_width), splits.split_keys
+        else:
+            runs, split = find_runs(*rows), split_keys
         if load is None:
             num_scores = geometry.num_heads * runs.count_wide_pairs()
             least, loads = (
@@ -90,7 +97,7 @@ class TiledAttention:
             )
             load = next((load for load in loads if load >= least), loads[-1])
         wide = self._tiling(wide_tile(geometry, num_tokens, fills_gpu=load is Load.HEAVY))
-        return Plan(plan_work(runs, num_tokens, narrow, wide), load)
+        return Plan(plan_work(runs, num_tokens, narrow, wide, split), load)
 
     def _tiling(self, tile: AttentionTile) -> Tiling:
         group, (_, num_lanes) = divide_heads(self._geometry, tile)

@@ -6,6 +6,7 @@ streams share, which are then read once for the whole tile. A token that is in s
 partial result from each, and the merge kernel combines them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ MAX_EXTRA_PARTS = 8192  # that splitting keys may add, for each kind of tile
 SPLIT_COUNTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 26, 33, 48, 66], np.int32)
 KEY_ALIGNMENT = 64
 ITEM_OVERHEAD = 160  # in keys that would take as long
+NO_ITEMS = np.empty((ITEM_SIZE, 0), np.int32)
 
 
 class Tiling(NamedTuple):
@@ -35,6 +37,9 @@ class Tiles(NamedTuple):
     row: Ints
     first_key: Ints
     end_key: Ints
+
+
+Split = Callable[[list[Tiles], Tiling, Ints], list[Ints]]
 
 
 class Runs(NamedTuple):
@@ -64,34 +69,14 @@ def items_offset(num_tokens: int) -> int:
 def find_runs(spans: Spans, first_keys: Ints, max_narrow_width: int, min_saving: int) -> Runs:
     """`first_keys` skips what is outside each row's window. Prefixes are shared only if that saves
     reading `min_saving` keys."""
-    prefixes, covered = _find_prefixes(spans, int(first_keys.min(initial=2**30)), min_saving)
-    own = Tiles(spans.start, spans.width, spans.row, np.maximum(covered, first_keys), spans.length)
-    is_wide = spans.width > max_narrow_width
-    streams = _select(own._replace(end_key=own.end_key + own.width), ~is_wide)
-    return Runs(prefixes, _select(own, is_wide), streams)
+    return divide_rows(*find_prefixes(spans, first_keys, min_saving), max_narrow_width)
 
 
-def plan_work(runs: Runs, num_tokens: int, narrow: Tiling, wide: Tiling) -> Ints:
-    wide_layers = [_cut(prefix, wide.num_tokens) for prefix in runs.prefixes]
-    if len(runs.chunks.row):
-        wide_layers += _keep_seeing(_cut(runs.chunks, wide.num_tokens, is_causal=True))
-    narrow_layers = _keep_seeing(runs.streams)
-    num_parts = np.zeros(num_tokens, np.int32)
-    wide_items = _split_keys(wide_layers, wide, num_parts)
-    narrow_items = _split_keys(narrow_layers, narrow, num_parts)
-    head = np.zeros(items_offset(num_tokens), np.int32)
-    head[:2] = len(narrow_items), len(wide_items)
-    num_parts.cumsum(out=head[HEADER_SIZE + 1 : HEADER_SIZE + 1 + num_tokens])
-    return np.concatenate([head, narrow_items.ravel(), wide_items.ravel()])
-
-
-def _find_prefixes(spans: Spans, first_key: int, min_saving: int) -> tuple[list[Tiles], Ints]:
-    """Runs of rows that share keys, outermost level first, and how many keys of each they cover."""
-    covered = np.full_like(spans.shared, first_key)
-    if spans.shared.sum() < min_saving:
-        return [], covered
+def find_prefixes(spans: Spans, first_keys: Ints, min_saving: int) -> tuple[list[Tiles], Tiles]:
+    """Runs of rows that share keys, outermost level first, and each row's other earlier keys."""
+    covered = np.full_like(spans.shared, first_keys.min(initial=2**30))
     levels: list[Tiles] = []
-    for _ in range(MAX_NESTING):
+    for _ in range(MAX_NESTING if spans.shared.sum() >= min_saving else 0):
         joins_previous = spans.shared >= covered + MIN_SHARED_KEYS
         if not joins_previous.any():
             break
@@ -104,42 +89,71 @@ def _find_prefixes(spans: Spans, first_key: int, min_saving: int) -> tuple[list[
         levels.append(Tiles(start, width, spans.row[first], covered[first], end_key))
         run, member = expand(last - first + 1)
         covered[first[run] + member] = end_key[run]
-    return levels, covered
+    first_keys = np.maximum(covered, first_keys)
+    return levels, Tiles(spans.start, spans.width, spans.row, first_keys, spans.length)
+
+
+def divide_rows(prefixes: list[Tiles], rows: Tiles, max_narrow_width: int) -> Runs:
+    is_wide = rows.width > max_narrow_width
+    streams = select(rows._replace(end_key=rows.end_key + rows.width), ~is_wide)
+    return Runs(prefixes, select(rows, is_wide), streams)
+
+
+def split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> list[Ints]:
+    """Each layer's items, from `make_items`. The tiles of one layer have no token in common."""
+    most_keys = _choose_item_keys(Tiles(*np.concatenate(layers, axis=1)), tiling)
+    items = []
+    for tiles in layers:
+        num_keys = tiles.end_key - tiles.first_key
+        counts = -(-num_keys // most_keys)
+        tile, part = expand(counts)
+        size = align_keys(-(-num_keys // counts))[tile]
+        firsts = tiles.first_key[tile] + part * size
+        items.append(make_items(tiles, counts, firsts, firsts + size, num_parts))
+    return items
+
+
+def make_items(tiles: Tiles, counts: Ints, firsts: Ints, ends: Ints, num_parts: Ints) -> Ints:
+    """[ITEM_SIZE, num_items]: `counts` for each tile, also added to its tokens' `num_parts`."""
+    tile, part = expand(counts)
+    columns = np.array([*tiles, num_parts[tiles.start]], np.int32)[:, tile]
+    columns[3], columns[4] = firsts, np.minimum(columns[4], ends)
+    columns[5] += part
+    tile, offset = expand(tiles.width)
+    num_parts[tiles.start[tile] + offset] += counts[tile]
+    return columns
+
+
+def plan_work(
+    runs: Runs, num_tokens: int, narrow: Tiling, wide: Tiling, split: Split = split_keys
+) -> Ints:
+    wide_layers = [_cut(prefix, wide.num_tokens) for prefix in runs.prefixes]
+    if len(runs.chunks.row):
+        wide_layers += keep_seeing(_cut(runs.chunks, wide.num_tokens, is_causal=True))
+    num_parts = np.zeros(num_tokens, np.int32)
+    wide_items, narrow_items = (
+        _longest_first(split(layers, tiling, num_parts) if layers else [NO_ITEMS])
+        for layers, tiling in ((wide_layers, wide), (keep_seeing(runs.streams), narrow))
+    )
+    head = np.zeros(items_offset(num_tokens), np.int32)
+    head[:2] = len(narrow_items), len(wide_items)
+    num_parts.cumsum(out=head[HEADER_SIZE + 1 : HEADER_SIZE + 1 + num_tokens])
+    return np.concatenate([head, narrow_items.ravel(), wide_items.ravel()])
+
+
+def _longest_first(items: list[Ints]) -> Ints:
+    columns = np.concatenate(items, axis=1)
+    return columns.T[np.argsort(columns[3] - columns[4], kind="stable")]
 
 
 def _cut(rows: Tiles, num_tokens: int, is_causal: bool = False) -> Tiles:
     """Cut runs of tokens into tiles. A causal tile's keys go on through its own last token."""
     run, index = expand(-(-rows.width // num_tokens))
     offset = index * num_tokens
-    tiles = _select(rows, run)
+    tiles = select(rows, run)
     width = np.minimum(tiles.width - offset, num_tokens)
     end_key = tiles.end_key + offset + width if is_causal else tiles.end_key
     return tiles._replace(start=tiles.start + offset, width=width, end_key=end_key)
-
-
-def _split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> Ints:
-    """Items for the tiles, longest first, counted into each token's `num_parts`.
-
-    The tiles of one layer have no token in common.
-    """
-    if not layers:
-        return np.empty((0, ITEM_SIZE), np.int32)
-    most_keys = _choose_item_keys(Tiles(*np.concatenate(layers, axis=1)), tiling)
-    items = []
-    for start, width, row, first_key, end_key in layers:
-        counts = -(-(end_key - first_key) // most_keys)
-        size = align_keys(-(-(end_key - first_key) // counts))
-        tile, part = expand(counts)
-        columns = np.array([start, width, row, first_key, end_key, num_parts[start]], np.int32)
-        columns = columns[:, tile]
-        columns[3] += part * size[tile]
-        np.minimum(columns[4], columns[3] + size[tile], out=columns[4])
-        columns[5] += part
-        items.append(columns)
-        tile, offset = expand(width)
-        num_parts[start[tile] + offset] += counts[tile]
-    columns = np.concatenate(items, axis=1)
-    return columns.T[np.argsort(columns[3] - columns[4], kind="stable")]
 
 
 def _choose_item_keys(tiles: Tiles, tiling: Tiling) -> int:
@@ -159,15 +173,15 @@ def align_keys(num_keys: Ints) -> Ints:
     return (num_keys + KEY_ALIGNMENT - 1) & -KEY_ALIGNMENT
 
 
-def _keep_seeing(tiles: Tiles) -> list[Tiles]:
+def keep_seeing(tiles: Tiles) -> list[Tiles]:
     """As a layer, if any is left. Tokens before `Geometry.first_key` have no keys."""
     has_keys = tiles.end_key > tiles.first_key
     if not has_keys.any():
         return []
-    return [tiles if has_keys.all() else _select(tiles, has_keys)]
+    return [tiles if has_keys.all() else select(tiles, has_keys)]
 
 
-def _select(tiles: Tiles, which: np.ndarray) -> Tiles:
+def select(tiles: Tiles, which: np.ndarray) -> Tiles:
     return Tiles(*(column[which] for column in tiles))
 
 

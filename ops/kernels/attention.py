@@ -1,31 +1,26 @@
-"""Attention over paged KV, from a work list on the device; see `ops.attention.work`."""
+"""Attention over paged KV, from a work list on the device; see `ops.attention.work`.
+
+Invariant attention has a SPLIT; see `ops.attention.splits`. Its tiles differ in shape, so nothing
+may be left to the compiler: it fuses only what `tl.fma` does, and sums across keys are in integers.
+"""
 
 import math
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ops.attention import splits
 from ops.attention import work as work_list
 from ops.attention.interface import Geometry
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
-from ops.kernels.tiles import AttentionTile, divide_heads, merge_tile
-from ops.kernels.tree import find_slots, sees
+from ops.kernels.merge import LOWEST, Work, fold
+from ops.kernels.tiles import AttentionTile, divide_heads
+from ops.kernels.tree import find_slots, follow_path, sees
 from ops.tables import Places
 
 ITEM_SIZE = tl.constexpr(work_list.ITEM_SIZE)
 PREFETCHED_KEYS = tl.constexpr(64)
-# Stands for "no score yet". With minus infinity, a query that sees no key would compute inf - inf.
-LOWEST = tl.constexpr(-1e30)
-
-
-class Work(NamedTuple):
-    counts: Tensor  # of narrow items, then of wide ones
-    first_parts: Tensor  # [num_tokens + 1]: where each token's partial results begin
-    items: Tensor
-    partials: Tensor  # [max_parts, num_heads, value_dim]
-    log_sums: Tensor  # [max_parts, num_heads]: each part's log-sum-exp, in base 2
 
 
 def attend_items(
@@ -53,19 +48,9 @@ def attend_items(
         places.tree_mask, places.end, page_table, page_table.stride(0),
         math.log2(math.e) * scale, int(is_second), geometry.num_heads, geometry.num_kv_heads, group,
         value_dim, _pad(value_dim), tail, _pad(tail), geometry.page_size, window,
-        geometry.max_width > 1, tile.is_wide, tile.num_queries, tile.num_keys,
-        num_warps=tile.num_warps, num_stages=tile.num_stages,
-    )  # fmt: skip
-
-
-def merge_parts(outputs: Tensor, work: Work) -> None:
-    """Combine the partial results of each token that has several, and zero the padding."""
-    num_tokens, num_heads, head_dim = outputs.shape
-    heads, parts, num_warps = merge_tile(num_tokens, num_heads, head_dim)
-    launch(
-        _merge_parts, (num_tokens, triton.cdiv(num_heads, heads)),
-        outputs, work.first_parts, work.partials, work.log_sums, num_heads, head_dim,
-        triton.next_power_of_2(head_dim), heads, parts, num_warps=num_warps,
+        geometry.max_width, splits.SPLIT_KEYS * geometry.is_invariant,
+        tile.is_wide, tile.num_queries, tile.num_keys, num_warps=tile.num_warps,
+        num_stages=tile.num_stages, enable_fp_fusion=not geometry.is_invariant,
     )  # fmt: skip
 
 
@@ -79,8 +64,8 @@ def _attend_items(
     positions, num_visibles, tree_masks, ends, page_table, page_stride, scale, is_second,
     NUM_HEADS: tl.constexpr, NUM_KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr, DIMS: tl.constexpr, TAIL: tl.constexpr, TAIL_DIMS: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, HAS_TREES: tl.constexpr, IS_WIDE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr, WINDOW: tl.constexpr, MAX_WIDTH: tl.constexpr, SPLIT: tl.constexpr,
+    IS_WIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     """HEAD_DIM is a value's width. In latent attention a key is its value and then a TAIL."""
     KEY_DIM: tl.constexpr = HEAD_DIM + TAIL
@@ -110,10 +95,11 @@ def _attend_items(
         pages = page_table + tl.load(item + 2).to(tl.int64) * page_stride
         position, num_visible = tl.load(positions + tokens), tl.load(num_visibles + tokens)
         tree_mask = tl.load(tree_masks + tokens)
-        own_end = tl.minimum(tl.load(item + 4), tl.load(ends + tokens))
+        own_end = tl.minimum(tl.load(item + 4), position + 1 if SPLIT else tl.load(ends + tokens))
         end = tl.max(own_end)
         if WINDOW > 0:
-            start = tl.maximum(start, tl.min(position) - WINDOW + 1)
+            first_seen = tl.min(position) - WINDOW + 1
+            start = tl.maximum(start, first_seen // KEYS * KEYS if SPLIT else first_seen)
         first_part = tl.load(first_parts + tokens)
         is_whole = tl.load(first_parts + tokens + 1) - first_part == 1
         part = (first_part + tl.load(item + 5)) * NUM_HEADS + heads
@@ -134,28 +120,27 @@ def _attend_items(
             in_tail = is_member[:, None] & (tail_dims < KEY_DIM)
             tails = _point(queries, own, KEY_DIM) + tail_dims
             query_tail = tl.load(tails, in_tail, 0.0, cache_modifier=".cg")
-        highest = tl.full((QUERIES,), LOWEST, tl.float32)
-        total = tl.zeros((QUERIES,), tl.float32)
-        mixed = tl.zeros((QUERIES, DIMS), tl.float32)
-        if IS_WIDE and WINDOW == 0:  # first the blocks that every query sees whole
-            num_open = tl.maximum(tl.minimum(end, tl.min(num_visible)) - start, 0) // KEYS * KEYS
-            highest, total, mixed = _attend_keys(
-                query, query_tail, highest, total, mixed, keys, values, pages, start,
-                start + num_open, scale, position, num_visible, tree_mask, own_end, SLOT_SIZE,
-                HEAD_DIM, TAIL, PAGE_SIZE, WINDOW, HAS_TREES, KEYS, IS_MASKED=False,
+        sight = position, num_visible, tree_mask, own_end
+        if SPLIT == 0:
+            result, log_sum = _attend_range(
+                query, query_tail, keys, values, pages, start, end, scale, sight, SLOT_SIZE,
+                HEAD_DIM, TAIL, PAGE_SIZE, WINDOW, MAX_WIDTH, SPLIT, KEYS, IS_WIDE,
             )  # fmt: skip
-            start += num_open
-        highest, total, mixed = _attend_keys(
-            query, query_tail, highest, total, mixed, keys, values, pages, start, end, scale,
-            position, num_visible, tree_mask, own_end, SLOT_SIZE, HEAD_DIM, TAIL, PAGE_SIZE,
-            WINDOW, HAS_TREES, KEYS, IS_MASKED=True,
-        )  # fmt: skip
+        else:
+            result = tl.zeros((QUERIES, DIMS), tl.float32)
+            log_sum = tl.full((QUERIES,), LOWEST, tl.float32)
+            for first in range(start // SPLIT * SPLIT, end, SPLIT):
+                more, more_log_sum = _attend_range(
+                    query, query_tail, keys, values, pages, tl.maximum(first, start),
+                    tl.minimum(first + SPLIT, end), scale, sight, SLOT_SIZE,
+                    HEAD_DIM, TAIL, PAGE_SIZE, WINDOW, MAX_WIDTH, SPLIT, KEYS, IS_WIDE,
+                )  # fmt: skip
+                result, log_sum = fold(result, log_sum, more, more_log_sum)
 
-        total = tl.where(total == 0, 1.0, total)
-        result = (mixed * (1 / total)[:, None]).to(query.dtype)
+        result = result.to(partials.dtype.element_ty)
         tl.store(_point(outputs, own, HEAD_DIM) + dims, result, inside & is_whole[:, None])
         tl.store(_point(partials, part, HEAD_DIM) + dims, result, inside & ~is_whole[:, None])
-        tl.store(log_sums + part, highest + tl.log2(total), is_member & ~is_whole)
+        tl.store(log_sums + part, log_sum, is_member & ~is_whole)
         index += step
         step = 2 * num_lanes - step
 
@@ -186,18 +171,53 @@ def _load_rows(starts, exists, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _attend_keys(
-    query, query_tail, highest, total, mixed, keys, values, pages, start, end, scale,
-    position, num_visible, tree_mask, own_end,
+def _attend_range(
+    query, query_tail, keys, values, pages, start, end, scale, sight,
     SLOT_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL: tl.constexpr, PAGE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, HAS_TREES: tl.constexpr, KEYS: tl.constexpr, IS_MASKED: tl.constexpr,
+    WINDOW: tl.constexpr, MAX_WIDTH: tl.constexpr, SPLIT: tl.constexpr, KEYS: tl.constexpr,
+    IS_WIDE: tl.constexpr,
 ):  # fmt: skip
-    """Fold a range of keys into the running softmax. No slot past `end` is read."""
+    """The result over these keys alone, and its log-sum-exp."""
+    highest = tl.full((query.shape[0],), LOWEST, tl.float32)
+    total, mixed = tl.zeros_like(highest), tl.zeros(query.shape, tl.float32)
+    if IS_WIDE and WINDOW == 0:  # first the blocks that every query sees whole
+        _, num_visible, _, _ = sight
+        num_open = tl.maximum(tl.minimum(end, tl.min(num_visible)) - start, 0) // KEYS * KEYS
+        highest, total, mixed = _attend_keys(
+            query, query_tail, highest, total, mixed, keys, values, pages, start, start + num_open,
+            scale, sight, SLOT_SIZE, HEAD_DIM, TAIL, PAGE_SIZE, WINDOW, 1, SPLIT, KEYS,
+            IS_MASKED=False,
+        )  # fmt: skip
+        start += num_open
+    highest, total, mixed = _attend_keys(
+        query, query_tail, highest, total, mixed, keys, values, pages, start, end,
+        scale, sight, SLOT_SIZE, HEAD_DIM, TAIL, PAGE_SIZE, WINDOW,
+        1 if SPLIT and IS_WIDE else MAX_WIDTH, SPLIT, KEYS, IS_MASKED=True,
+    )  # fmt: skip
+    total = tl.where(total == 0, 1.0, total)
+    return mixed * (1 / total)[:, None], highest + tl.log2(total)
+
+
+@triton.jit
+def _attend_keys(
+    query, query_tail, highest, total, mixed, keys, values, pages, start, end, scale, sight,
+    SLOT_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, TAIL: tl.constexpr, PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr, MAX_WIDTH: tl.constexpr, SPLIT: tl.constexpr, KEYS: tl.constexpr,
+    IS_MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold a range of keys into the running softmax. No slot past `end` is read.
+
+    With a SPLIT the range is of positions, and a tree's node is alone in its tile.
+    """
     DIMS: tl.constexpr = query.shape[1]
+    position, num_visible, tree_mask, own_end = sight
+    if SPLIT and MAX_WIDTH > 1:
+        root, path = tl.max(num_visible), tl.max(tree_mask)
     for first in range(start, end, KEYS):
         indices = first + tl.arange(0, KEYS)
         exists = indices < end if IS_MASKED else tl.full((KEYS,), True, tl.int1)
-        slots = find_slots(pages, indices, exists, PAGE_SIZE)
+        own = follow_path(indices, root, path, MAX_WIDTH) if SPLIT and MAX_WIDTH > 1 else indices
+        slots = find_slots(pages, own, exists, PAGE_SIZE)
         key = _load_rows(_point(keys, slots, SLOT_SIZE), exists, HEAD_DIM, DIMS).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if TAIL > 0:
@@ -206,15 +226,19 @@ def _attend_keys(
             scores = tl.dot(query_tail, tl.trans(tail), scores, input_precision="ieee")
         if IS_MASKED:
             seen = indices[None, :] < own_end[:, None]
-            if HAS_TREES:
+            if MAX_WIDTH > 1 and not SPLIT:
                 seen &= sees(indices[None, :], num_visible[:, None], tree_mask[:, None])
             if WINDOW > 0:
                 seen &= indices[None, :] > position[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_highest[:, None])
+        if SPLIT:
+            weights = tl.exp2(tl.fma(scores, scale, -new_highest[:, None]))
+        else:
+            weights = tl.exp2(scores * scale - new_highest[:, None])
         decay = tl.exp2(highest - new_highest)
-        highest, total = new_highest, total * decay + tl.sum(weights, 1)
+        highest = new_highest
+        total = total * decay + (_sum_exactly(weights) if SPLIT else tl.sum(weights, 1))
         if TAIL > 0:
             value = key
         else:
@@ -226,33 +250,7 @@ def _attend_keys(
 
 
 @triton.jit
-def _merge_parts(
-    outputs, first_parts, partials, log_sums,
-    NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, DIMS: tl.constexpr,
-    HEADS: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
-):  # fmt: skip
-    admit_next(OVERLAPS)
-    token = tl.program_id(0).to(tl.int64)
-    start, end = tl.load(first_parts + token), tl.load(first_parts + token + 1)
-    heads, dims = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, DIMS)
-    inside = (heads < NUM_HEADS)[:, None] & (dims < HEAD_DIM)[None, :]
-    await_previous(OVERLAPS)
-    if end - start != 1:
-        highest = tl.full((HEADS,), LOWEST, tl.float32)
-        total = tl.zeros((HEADS,), tl.float32)
-        mixed = tl.zeros((HEADS, DIMS), tl.float32)
-        for first in range(start, end, PARTS):
-            parts = first + tl.arange(0, PARTS)
-            entries = parts.to(tl.int64)[:, None] * NUM_HEADS + heads[None, :]
-            exists = (parts < end)[:, None] & (heads < NUM_HEADS)[None, :]
-            log_sum = tl.load(log_sums + entries, exists, float("-inf"))
-            partial = tl.load(
-                partials + entries[:, :, None] * HEAD_DIM + dims[None, None, :],
-                exists[:, :, None] & inside[None, :, :], 0.0,
-            )  # fmt: skip
-            new_highest = tl.maximum(highest, tl.max(log_sum, 0))
-            weights, decay = tl.exp2(log_sum - new_highest[None, :]), tl.exp2(highest - new_highest)
-            highest, total = new_highest, total * decay + tl.sum(weights, 0)
-            mixed = mixed * decay[:, None] + tl.sum(weights[:, :, None] * partial, 0)
-        target = outputs + (token * NUM_HEADS + heads[:, None]) * HEAD_DIM + dims[None, :]
-        tl.store(target, mixed / tl.where(total == 0, 1.0, total)[:, None], inside)
+def _sum_exactly(weights):
+    """Of each row's values from 0 to 1. Adding 1 turns a mantissa into a fixed-point number."""
+    units = (weights + 1).to(tl.int32, bitcast=True) - 0x3F800000
+    return tl.sum(units, 1).to(tl.float32) * 2.0**-23

@@ -1,7 +1,7 @@
 """Experts in four launches: sort the choices by expert, two products, and each token's sum.
 
 The grids depend only on the number of tokens. No value is added atomically, so a result does not
-depend on the order in which programs run.
+depend on the order in which programs run. No sum is split, so every result is invariant.
 """
 
 import triton
@@ -27,10 +27,11 @@ def mix_experts(
     first_expert: int,
     num_experts: int,
     parts: Tensor | None,
+    is_invariant: bool = False,
 ) -> Tensor:
     (num_tokens, top_k), (num_own, hidden_size, width) = choices.shape, down.shape
     choices, num_rows = choices.contiguous(), expert_rows(num_tokens, top_k, num_experts)
-    routes = _route(choices, first_expert, num_own, num_rows)
+    routes = route(choices, first_expert, num_own, num_rows)
     inner, outputs = (hidden.new_empty((choices.numel(), size)) for size in (width, hidden_size))
     for source, weights, target in ((hidden, gate_up, inner), (inner, down, outputs)):
         tile = expert_tile(num_rows, weights, hidden.itemsize)
@@ -44,7 +45,7 @@ def mix_experts(
     return total
 
 
-def _route(choices: Tensor, first_expert: int, num_own: int, num_rows: int) -> Routes:
+def route(choices: Tensor, first_expert: int, num_own: int, num_rows: int) -> Routes:
     (num_tokens, top_k), num_pairs = choices.shape, choices.numel()
     num_tiles = min(num_pairs, num_pairs // num_rows + num_own)
     routes = Routes(choices.new_empty(num_pairs), choices.new_empty((num_tiles, 3)))

@@ -1,6 +1,7 @@
 """Products of few tokens, which are bound by reading the weights. cuBLAS does the others.
 
-Quantized weights go to `product` instead, whatever the number of tokens.
+Quantized weights go to `product` instead, whatever the number of tokens. So do the invariant
+products that cuBLAS would get: both kernels feed the tensor cores the inputs in order.
 """
 
 import torch
@@ -11,34 +12,48 @@ from torch import Tensor
 
 from ops.kernels.activation import silu
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
-from ops.kernels.product import quantized_linear
+from ops.kernels.experts import route
+from ops.kernels.product import multiply, tiled_linear
+from ops.kernels.product_tiles import dense_tile
 from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile, splits_in_halves
 from ops.quantized import Matrix, Quantized
 
 GATE_BLOCK = 2048
 
 
-def linear(hidden: Tensor, weight: Matrix, bias: Tensor | None, may_split: bool = True) -> Tensor:
+def linear(
+    hidden: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    may_split: bool = True,
+    is_invariant: bool = False,
+) -> Tensor:
     if isinstance(weight, Quantized):
-        return quantized_linear(hidden, weight, bias, False, may_split)
-    tile = _choose_tile(hidden, len(weight), False, may_split)
-    if tile is None and may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
+        return tiled_linear(hidden, weight, bias, False, may_split, is_invariant)
+    if tile := _choose_tile(hidden, len(weight), False, may_split, is_invariant):
+        dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
+        parts = hidden.new_empty((tile.num_parts, len(hidden), len(weight)), dtype=dtype)
+        _multiply(hidden, weight, bias, parts, tile)
+        return parts
+    if is_invariant:
+        return tiled_linear(hidden, weight, bias, False, may_split, is_invariant)
+    if may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
         halves = hidden.unflatten(1, (2, -1)).transpose(0, 1)
         return torch.bmm(halves, weight.unflatten(1, (2, -1)).permute(1, 2, 0))
-    if tile is None:
-        return F.linear(hidden, weight, bias)[None]
-    dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
-    parts = hidden.new_empty((tile.num_parts, len(hidden), len(weight)), dtype=dtype)
-    _multiply(hidden, weight, bias, parts, tile)
-    return parts
+    return F.linear(hidden, weight, bias)[None]
 
 
-def gated_linear(hidden: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+def gated_linear(
+    hidden: Tensor, weight: Matrix, bias: Tensor | None, is_invariant: bool = False
+) -> Tensor:
     if isinstance(weight, Quantized):
-        return quantized_linear(hidden, weight, bias, True, False)[0]
+        return tiled_linear(hidden, weight, bias, True, False, is_invariant)[0]
     width = len(weight) // 2
+    tile = _choose_tile(hidden, width, True, False, is_invariant)
+    if is_invariant and not tile:
+        return tiled_linear(hidden, weight, bias, True, False, is_invariant)[0]
     outputs = hidden.new_empty((len(hidden), width))
-    if tile := _choose_tile(hidden, width, True, False):
+    if tile:
         _multiply(hidden, weight, bias, outputs, tile)
     else:
         grid = len(hidden), triton.cdiv(width, GATE_BLOCK)
@@ -46,20 +61,42 @@ def gated_linear(hidden: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
     return outputs
 
 
-def write_logits(hidden: Tensor, weight: Tensor, logits: Tensor) -> None:
-    if tile := _choose_tile(hidden, len(weight), False, False):
+def write_logits(
+    hidden: Tensor, weight: Tensor, logits: Tensor, is_invariant: bool = False
+) -> None:
+    if tile := _choose_tile(hidden, len(weight), False, False, is_invariant):
         _multiply(hidden, weight, None, logits, tile)
+    elif is_invariant:
+        multiply(hidden, weight, None, logits, dense_tile(len(hidden), weight, hidden.itemsize))
     elif hidden.dtype == logits.dtype:
         torch.mm(hidden, weight.T, out=logits)
     else:
         torch.mm(hidden, weight.T, out_dtype=logits.dtype, out=logits)
 
 
-def _choose_tile(hidden: Tensor, width: int, is_gated: bool, may_split: bool) -> ProductTile | None:
+def multiply_heads(
+    inputs: Tensor, weights: Tensor, outputs: Tensor, is_invariant: bool = False
+) -> None:
+    """For an invariant product the heads are experts, and every token chooses them all."""
+    if not is_invariant:
+        torch.bmm(inputs.transpose(0, 1), weights.mT, out=outputs.transpose(0, 1))
+        return
+    num_tokens, num_heads, _ = inputs.shape
+    choices = torch.arange(num_heads, dtype=torch.int32, device=inputs.device)
+    tile = dense_tile(num_tokens, weights, inputs.itemsize)
+    routes = route(choices.repeat(num_tokens, 1), 0, num_heads, tile.num_rows)
+    products = inputs.new_empty((num_tokens * num_heads, weights.shape[1]))
+    multiply(inputs.flatten(0, 1), weights.contiguous(), None, products, tile, routes)
+    outputs.copy_(products.view(outputs.shape))
+
+
+def _choose_tile(
+    hidden: Tensor, width: int, is_gated: bool, may_split: bool, is_invariant: bool
+) -> ProductTile | None:
     num_tokens, num_inputs = hidden.shape
     if hidden.dtype.itemsize != 2 or num_inputs % 16:  # the kernel's copies are 16-byte aligned
         return None
-    return product_tile(num_tokens, width, num_inputs, is_gated, may_split)
+    return product_tile(num_tokens, width, num_inputs, is_gated, may_split, is_invariant)
 
 
 def _multiply(

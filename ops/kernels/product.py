@@ -1,4 +1,4 @@
-"""The product of tiles of tokens with quantized weights, or each with an expert of its own."""
+"""The product of tiles of tokens with any kind of weights, or each with an expert of its own."""
 
 from typing import NamedTuple
 
@@ -24,11 +24,16 @@ class Routes(NamedTuple):
     tiles: Tensor  # int32 [num_tiles, 3]: an expert, a start in `pairs`, and a count, maybe 0
 
 
-def quantized_linear(
-    hidden: Tensor, weight: Quantized, bias: Tensor | None, is_gated: bool, may_split: bool
+def tiled_linear(
+    hidden: Tensor,
+    weight: Matrix,
+    bias: Tensor | None,
+    is_gated: bool,
+    may_split: bool,
+    is_invariant: bool,
 ) -> Tensor:
     """[num_parts, num_tokens, num_outputs]"""
-    tile = dense_tile(len(hidden), weight, hidden.itemsize, may_split)
+    tile = dense_tile(len(hidden), weight, hidden.itemsize, may_split, is_invariant)
     shape = tile.num_parts, len(hidden), weight.shape[0] // (1 + is_gated)
     parts = hidden.new_empty(shape, dtype=torch.float32 if tile.num_parts > 1 else hidden.dtype)
     multiply(hidden, weight, bias, parts, tile)

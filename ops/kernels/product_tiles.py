@@ -1,4 +1,4 @@
-"""Tile sizes for quantized products and experts.
+"""Tile sizes for quantized products, invariant ones of many tokens, and experts.
 
 These rules come from arithmetic on the chips' limits, not from timing. They depend on the number of
 tokens only through `token_class`, so start-up can compile every variant.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triton import cdiv, next_power_of_2
 
 from ops.kernels import chip
-from ops.kernels.tiles import MAX_PRODUCT_PARTS, PRODUCT_HEIGHT
+from ops.kernels.tiles import MAX_PRODUCT_PARTS, PRODUCT_HEIGHT, count_parts
 from ops.quantized import Matrix, Quantized
 
 MANY_TOKENS = 512  # this many or more
@@ -31,11 +31,19 @@ def token_class(num_tokens: int) -> int:
     return min(next_power_of_2(num_tokens), MANY_TOKENS)
 
 
-def dense_tile(num_tokens: int, weight: Quantized, itemsize: int, may_split: bool) -> Tile:
+def dense_tile(
+    num_tokens: int,
+    weight: Matrix,
+    itemsize: int,
+    may_split: bool = False,
+    is_invariant: bool = False,
+) -> Tile:
     """Each program restores its weights once, so the more tokens in a tile, the less that costs."""
     gpu, tokens = chip.current_chip(), token_class(num_tokens)
     most = 256 if tokens == MANY_TOKENS and gpu.is_hopper and itemsize == 2 else 128
     tile = _fit_tile(min(max(tokens, 16), most), weight, itemsize, tokens == MANY_TOKENS)
+    if may_split and is_invariant:
+        return tile._replace(num_parts=count_parts(*weight.shape, is_invariant=True))
     if not may_split or tokens == MANY_TOKENS:
         return tile
     # While one program on an SM restores weights, another can multiply.

@@ -20,12 +20,15 @@ def rotate_and_store(
     places: Places,
     cache: Tensor,
     dtype: torch.dtype | None = None,
+    is_invariant: bool = False,
 ) -> Tensor:
     num_parts, num_tokens, width = parts.shape
     num_kv_heads, head_dim = cache.shape[2:]
     num_heads = width // head_dim - 2 * num_kv_heads
     queries = cache.new_empty((num_tokens, num_heads, head_dim), dtype=dtype)
     heads, num_warps = (1, 1) if num_tokens <= 32 else (4, 1) if num_tokens <= 256 else (8, 2)
+    if is_invariant:  # the order of a norm's sum follows the tile
+        heads, num_warps = 4, 1
     launch(
         _rotate_and_store, (num_tokens, triton.cdiv(width // head_dim, heads)),
         parts, *(norms or (None, None, None)), cos_sin, places.position, places.slot,

@@ -9,17 +9,21 @@ from triton import next_power_of_2
 from ops.kernels.chip import admit_next, await_previous, launch
 from ops.kernels.linear import linear, write_logits
 from ops.kernels.norm import sum_parts
-from ops.kernels.tiles import product_tile
+from ops.kernels.tiles import MAX_PRODUCT_TOKENS, count_parts
 from ops.routing import Routing
 
 OUT = tl.constexpr(float("-inf"))
 
 
 def choose_experts(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    is_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     num_tokens, group_size = len(hidden), len(weight) // routing.num_groups
-    parts = _find_logits(hidden, weight)
+    parts = _find_logits(hidden, weight, is_invariant)
     choices = hidden.new_empty((num_tokens, routing.top_k), dtype=torch.int32)
     gains = torch.empty_like(choices, dtype=torch.float32)
     launch(
@@ -31,13 +35,13 @@ def choose_experts(
     return choices, gains
 
 
-def _find_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """[num_parts, num_tokens, num_experts] float32."""
-    tile = product_tile(len(hidden), *weight.shape, False, True)
-    if tile and tile.num_parts > 1:  # the parts of a split product are float32
-        return linear(hidden, weight, None)
+def _find_logits(hidden: Tensor, weight: Tensor, is_invariant: bool) -> Tensor:
+    """[num_parts, num_tokens, num_experts] float32, as the parts of a split product are."""
+    may_split = is_invariant or len(hidden) <= MAX_PRODUCT_TOKENS
+    if may_split and count_parts(len(weight), hidden.shape[1], is_invariant) > 1:
+        return linear(hidden, weight, None, True, is_invariant)
     logits = hidden.new_empty((len(hidden), len(weight)), dtype=torch.float32)
-    write_logits(hidden, weight, logits)
+    write_logits(hidden, weight, logits, is_invariant)
     return logits[None]
 
 

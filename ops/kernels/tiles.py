@@ -15,6 +15,8 @@ from ops.kernels import chip
 MAX_PRODUCT_TOKENS = 128  # beyond this, cuBLAS is faster
 PRODUCT_HEIGHT = 64  # the least that Hopper's warpgroup instructions take
 MAX_PRODUCT_PARTS = 4
+MAX_INPUTS = 128  # in a block of any product's tile
+INVARIANT_KEYS = 32  # in a block, whose highest score decides how its weights are rounded
 
 
 class ProductTile(NamedTuple):
@@ -43,18 +45,20 @@ class MergeTile(NamedTuple):
 
 @cache
 def product_tile(
-    num_tokens: int, num_outputs: int, num_inputs: int, is_gated: bool, may_split: bool
+    num_tokens: int,
+    num_outputs: int,
+    num_inputs: int,
+    is_gated: bool,
+    may_split: bool,
+    is_invariant: bool,
 ) -> ProductTile | None:
     """Gives every SM a like share of the weights. None where cuBLAS should do the product."""
     if num_tokens > MAX_PRODUCT_TOKENS:
         return None
     gpu, tokens = chip.current_chip(), max(16, next_power_of_2(num_tokens))
-    inputs = 128 if tokens < 128 and gpu.is_hopper else 64
-    fit = gpu.num_sms // cdiv(num_outputs, PRODUCT_HEIGHT)  # whole sets of tiles in one wave
-    # Where only one set fits, two programs share each SM and each tile.
-    programs_per_sm = 2 if may_split and fit == 1 else 1
-    num_parts = min(fit * programs_per_sm, MAX_PRODUCT_PARTS, num_inputs // 256) if may_split else 1
-    num_parts = max(num_parts, 1)
+    inputs = MAX_INPUTS if tokens < 128 and gpu.is_hopper else 64
+    programs_per_sm = 2 if may_split and _count_sets(num_outputs) == 1 else 1
+    num_parts = count_parts(num_outputs, num_inputs, is_invariant) if may_split else 1
     wave = max(gpu.num_sms * programs_per_sm // num_parts, 1)
     num_waves = cdiv(num_outputs, PRODUCT_HEIGHT * wave)
     outputs = 8 * cdiv(num_outputs, 8 * wave * num_waves)
@@ -68,6 +72,22 @@ def product_tile(
     return ProductTile(tokens, outputs, inputs, num_parts, max(num_stages, 2), prefetch_bytes)
 
 
+def count_parts(num_outputs: int, num_inputs: int, is_invariant: bool) -> int:
+    """Where only one set of tiles fits, two programs share each SM and each tile.
+
+    Invariant parts end where a block of inputs ends in every tile.
+    """
+    num_sets = _count_sets(num_outputs)
+    most = min(2 if num_sets == 1 else num_sets, MAX_PRODUCT_PARTS, num_inputs // 256)
+    counts = range(most, 1, -1)
+    return next((n for n in counts if not (is_invariant and num_inputs % (n * MAX_INPUTS))), 1)
+
+
+def _count_sets(num_outputs: int) -> int:
+    """The whole sets of a product's tiles in one wave."""
+    return int(chip.current_chip().num_sms // cdiv(num_outputs, PRODUCT_HEIGHT))
+
+
 def splits_in_halves(num_tokens: int, num_outputs: int, num_inputs: int) -> bool:
     """cuBLAS would split such a product itself, and spend a kernel on adding the halves."""
     is_deep = num_inputs >= max(3 * num_outputs, 8192) and num_inputs % 16 == 0
@@ -75,6 +95,31 @@ def splits_in_halves(num_tokens: int, num_outputs: int, num_inputs: int) -> bool
 
 
 def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
+    tile = _narrow_tile(geometry, num_tokens)
+    return _make_invariant(tile, geometry) if geometry.is_invariant else tile
+
+
+def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:
+    tile = _wide_tile(geometry, num_tokens, fills_gpu)
+    return _make_invariant(tile, geometry) if geometry.is_invariant else tile
+
+
+def _make_invariant(tile: AttentionTile, geometry: Geometry) -> AttentionTile:
+    """Fewer queries, or more warps, leave registers for the fold. These were not timed.
+
+    Hopper's warpgroup instructions, which take 64 queries, would get FP8 keys in another order.
+    """
+    most = 32 if geometry.latent_dim or geometry.has_fp8_cache else 64
+    group = 1 if geometry.latent_dim else next_power_of_2(geometry.group_size)
+    return tile._replace(
+        num_queries=min(tile.num_queries, max(most, group)),
+        num_keys=min(tile.num_keys, INVARIANT_KEYS),
+        num_warps=max(tile.num_warps, 2),
+        num_programs=min(tile.num_programs, 4 * chip.current_chip().num_sms),
+    )
+
+
+def _narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     """Few rows get few programs with long strides, which leaves fewer parts to merge."""
     num_sms = chip.current_chip().num_sms
     num_queries = max(16, next_power_of_2(geometry.group_size))  # larger trees get wide tiles
@@ -91,7 +136,7 @@ def narrow_tile(geometry: Geometry, num_tokens: int) -> AttentionTile:
     return AttentionTile(False, num_queries, 32, num_warps, 3, min(programs_per_sm, most) * num_sms)
 
 
-def wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:
+def _wide_tile(geometry: Geometry, num_tokens: int, fills_gpu: bool) -> AttentionTile:
     """One that does not fill the GPU leaves room for the narrow launch to run beside it."""
     num_sms, group = chip.current_chip().num_sms, next_power_of_2(geometry.group_size)
     if geometry.latent_dim:

@@ -52,6 +52,15 @@ def sees(keys, num_visible, tree_mask):
     return (keys < num_visible) | ((tree_mask >> bit) & 1 != 0)
 
 
+@triton.jit
+def follow_path(positions, num_visible, tree_mask, MAX_WIDTH: tl.constexpr):
+    """The keys at a token's positions, which step over the nodes that are not its ancestors."""
+    keys, others = positions, tl.where(tree_mask == 0, 0, ~tree_mask)
+    for node in tl.static_range(1, MAX_WIDTH - 1):
+        keys += (others >> node & 1) * (keys >= num_visible + node).to(tl.int32)
+    return keys
+
+
 @triton.jit(do_not_specialize=["num_tokens", "page_stride"])
 def _place_tokens(
     inputs, num_tokens, tables, places, page_stride,

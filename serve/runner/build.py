@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from serve.config import Config
 from serve.runner.drafters.interface import Recipe
 from serve.runner.drafters.recipes import Setting, choose_recipe
 from serve.runner.graphs import choose_graph_sizes
+from serve.runner.invariance import check_invariance
 from serve.runner.memory import GIB, choose_capacity, free_bytes
 from serve.runner.reload import reload_weights
 from serve.runner.runner import Runner
@@ -37,7 +39,7 @@ def build_runner(
     choose_recipe: Callable[[Setting], Recipe] = choose_recipe,
 ) -> Runner:
     """Every rank calls this at the same time."""
-    device_bytes = free_bytes(device)
+    device_bytes, shard = free_bytes(device), replace(shard, is_invariant=model_config.is_invariant)
     if config.load_format != "dummy":
         model_config = check_tie(model_config, Checkpoint(folder, config.load_format))
     try:
@@ -93,6 +95,8 @@ def _warm_up(
     log.debug("Ran the largest step")
     trials.capture_graphs()
     log.debug("Captured and checked the graphs")
+    if runner.shard.is_invariant:
+        check_invariance(runner, trials.sizes)
     runner.costs = trials.measure_costs()
     log.debug("Measured %s", runner.costs)
 

@@ -42,6 +42,7 @@ class Sampler:
         self.stage = Stage(self._sample)
 
         config, num_nodes = model.config, capacity.max_nodes
+        self._logprobs = partial(compute_logprobs, table=table, is_invariant=config.is_invariant)
         floats = partial(torch.empty, device=device)
         ints = partial(torch.zeros, dtype=torch.int32, device=device)
         self.hidden = floats((num_nodes, config.hidden_size), dtype=config.dtype)
@@ -66,7 +67,7 @@ class Sampler:
         else:
             nodes = upload(asking, self._device)
             slices = self._sample(num_nodes, masks, nodes).split(ROWS_AT_ONCE)
-            return compute_logprobs(asking, rows[asking], slices, self._samples[nodes], self._table)
+            return self._logprobs(asking, rows[asking], slices, self._samples[nodes])
         return None
 
     def score(self, scores: Records, rows: Ints, hidden: Tensor) -> LogprobQuery | None:
@@ -82,7 +83,7 @@ class Sampler:
             list(project())
             return None
         keys = scores["place"]
-        return compute_logprobs(keys, rows[keys], project(), tokens, self._table)
+        return self._logprobs(keys, rows[keys], project(), tokens)
 
     def _sample(
         self, num_nodes: int, masks: Masks | None = None, asking: Tensor | None = None

@@ -63,11 +63,11 @@ class Trials:
         self._graph_sizes = clip_sizes(graph_sizes, most)
         # Powers of two reach every kernel variant. On a CPU the cost soon turns linear.
         eager_sizes = [2**power for power in range(10)] if self._is_gpu else [1, 2, 4, 8, 16, 64]
-        self._sizes = clip_sizes([*eager_sizes, *graph_sizes], most)
+        self.sizes = clip_sizes([*eager_sizes, *graph_sizes], most)
         self._expected: dict[tuple[int, Load], Tensor] = {}
 
     def compile_kernels(self) -> None:
-        for size in self._sizes if self._is_gpu else ():
+        for size in self.sizes if self._is_gpu else ():
             for load in self._runner.attention.loads(size):
                 outputs = self._run(size, load)
                 if size in self._graph_sizes:
@@ -104,7 +104,8 @@ class Trials:
             runner.forward.capture(self._expected, pool)
             runner.sampler.stage.capture([(size,) for size in node_sizes], pool)
             runner.drafter.capture(self._graph_sizes, pool)
-        tolerance = GRAPH_TOLERANCE if runner.shard.size <= 2 else REORDERED_TOLERANCE
+        is_ordered = runner.shard.size <= 2 or runner.shard.is_invariant
+        tolerance = GRAPH_TOLERANCE if is_ordered else REORDERED_TOLERANCE
         for (size, load), expected in self._expected.items():
             error = (self._run(size, load) - expected).norm() / expected.norm()
             if expected.isfinite().all() and not error <= tolerance:
@@ -116,21 +117,21 @@ class Trials:
     def measure_costs(self) -> StepCosts:
         """Also drops each graph that is slower than a larger one, as some of cuBLAS's sizes are."""
         runner, capacity = self._runner, self._runner.capacity
-        times = [self._time(self._prepare(self._plan(size), size)) for size in self._sizes]
+        times = [self._time(self._prepare(self._plan(size), size)) for size in self.sizes]
         sampler_ms = self._time(lambda: runner.sampler.stage(1))
         own = torch.tensor(times, device=runner.device) + sampler_ms
         slowest = runner.shard.all_reduce(own, ReduceOp.MAX)  # the ranks must pad alike
-        measured: dict[int, float] = dict(zip(self._sizes, slowest.tolist(), strict=True))
+        measured: dict[int, float] = dict(zip(self.sizes, slowest.tolist(), strict=True))
         runner.graph_sizes = [
             size
             for index, size in enumerate(runner.graph_sizes)
             if measured[size] <= MAX_EXCESS * min(measured[n] for n in runner.graph_sizes[index:])
         ]
         # Steps without a graph are not padded, so their cost is smooth.
-        most, last = capacity.max_step_tokens, self._sizes[-1]
-        smooth = clip_sizes([*self._sizes, *range(16, 256, 16), *range(256, most + 128, 128)], most)
+        most, last = capacity.max_step_tokens, self.sizes[-1]
+        smooth = clip_sizes([*self.sizes, *range(16, 256, 16), *range(256, most + 128, 128)], most)
         sizes = sorted({pad(size, runner.graph_sizes) for size in smooth})
-        step_ms = np.interp(sizes, self._sizes, [*measured.values()])
+        step_ms = np.interp(sizes, self.sizes, [*measured.values()])
         step_ms *= np.maximum(np.divide(sizes, last), 1)
 
         num_rows, width, length = GPU_PROBE if self._is_gpu else CPU_PROBE
@@ -151,7 +152,7 @@ class Trials:
             num_nodes - 1
         )
 
-        sizes = clip_sizes([size for size in self._sizes if self._is_gpu or size <= 16], most)
+        sizes = clip_sizes([size for size in self.sizes if self._is_gpu or size <= 16], most)
         times = []
         for size in sizes:
             plan = self._plan(size, Load.NARROW)

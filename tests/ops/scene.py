@@ -21,7 +21,9 @@ class Row(NamedTuple):
 
 
 class Scene:
-    def __init__(self, rows, device, page_size=4, max_width=1, padding=0, vocab_size=5):
+    def __init__(
+        self, rows, device, page_size=4, max_width=1, padding=0, vocab_size=5, parents=None
+    ):
         rng = np.random.default_rng(0)
         self.device, self.page_size = device, page_size
         max_pages = max(row.length + row.width + row.slack for row in rows) // page_size + 1
@@ -41,6 +43,8 @@ class Scene:
             tree_parents=self.ints(rng.random((len(rows), max_width)) * np.arange(max_width)),
             history=self.ints(rng.integers(vocab_size, size=self.num_slots)),
         )
+        if parents:
+            self.tables.tree_parents[:] = self.ints(parents)
         tokens = [
             (index, offset, rng.integers(vocab_size) if row.is_chunk else NO_TOKEN)
             for index, row in enumerate(rows)

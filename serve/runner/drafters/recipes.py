@@ -126,6 +126,7 @@ def _size_up(setting: Setting, own: ModelConfig) -> tuple[Recipe, Geometry]:
     config, shard = setting.config, setting.shard
     shape = choose_shape(config, MODEL_DEPTH, setting.model.config, own)
     geometry = find_geometry(own, shard, config.page_size, shape.width)
+    geometry = geometry._replace(is_invariant=False)  # drafts cannot change the output
     recipe = NO_DRAFTS._replace(
         shape=shape,
         page_bytes=config.page_size * own.num_layers * geometry.slot_bytes,
