@@ -286,6 +286,9 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
         if not {"batch_input", "batch_output"} <= given.keys():
             parser.error("a batch job needs both --batch-input and --batch-output")
         given.setdefault("port", 0)  # no client has to find it, and jobs may share a node
+    if given.get("enable_deterministic_inference") and "random_seed" in given:
+        notice = "--random-seed is not needed: requests that bring no seed all get the same one"
+        given["notices"] = [*given.get("notices", ()), notice]
     given.setdefault("api_key", _read_key(API_KEY_VARIABLE))
     given.setdefault("admin_api_key", _read_key(*ADMIN_KEY_VARIABLES))
     given.update({name: tuple(value) for name, value in given.items() if isinstance(value, list)})

@@ -21,6 +21,7 @@ from serve.worker import Worker
 BYTES_PER_REQUEST = 32 * 1024
 BYTES_PER_TOKEN = 16
 MAX_QUEUED_BYTES = 4 * 2**30
+FIXED_SEED = 42  # SGLang's, for a request without one under --enable-deterministic-inference
 PLANNING_MS = 1.3  # to plan and launch a step
 MAX_LINGER_MS = 5
 REPLACED = Finish("abort", "the weights were replaced")
@@ -40,13 +41,15 @@ class Engine:
         seed: int | None = None,
         max_queued_requests: int | None = None,
         max_queued_bytes: int = MAX_QUEUED_BYTES,
+        is_deterministic: bool = False,
     ) -> None:
         self.scheduler = scheduler
         self.outbox = Outbox()
         self.is_idle = True  # no step is in flight, and none is due
         self._max_queued_requests = max_queued_requests or math.inf
         self._max_queued_bytes = max_queued_bytes
-        self._seeds = random.Random(seed)
+        seeds = random.Random(seed)
+        self._draw_seed = lambda: FIXED_SEED if is_deterministic else seeds.getrandbits(64)
         self._has_work = asyncio.Event()
         self._is_draining = False
         self._is_paused = False
@@ -70,7 +73,7 @@ class Engine:
             raise Unavailable("the request queue is full")
         for request in requests:
             seed = request.sampling.seed
-            seed = self._seeds.getrandbits(64) if seed is None else seed
+            seed = self._draw_seed() if seed is None else seed
             digest = hashlib.blake2b(f"{seed} {request.choice}".encode(), digest_size=8).digest()
             self.scheduler.add(request, int.from_bytes(digest))
         self._has_work.set()

@@ -180,7 +180,8 @@ def _build_engine(config: Config, runner: StepRunner) -> Engine:
         conservativeness=config.schedule_conservativeness,
     )
     max_queued_bytes = min(int(QUEUE_SHARE * free_host_bytes()), MAX_QUEUED_BYTES)
-    return Engine(scheduler, config.random_seed, config.max_queued_requests, max_queued_bytes)
+    limits = config.max_queued_requests, max_queued_bytes
+    return Engine(scheduler, config.random_seed, *limits, config.enable_deterministic_inference)
 
 
 def _example_request(url: str, needs_key: bool) -> str:

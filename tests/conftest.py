@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,3 +52,18 @@ def fp8(kernel_device, monkeypatch):
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
     return torch.float8_e4m3fn
+
+
+@pytest.fixture
+def tensor_cores(kernel_device, monkeypatch):
+    """Make the interpreter round as they do, every 16 terms. NumPy's order follows the shapes."""
+    from triton.runtime import interpreter
+
+    def dot(builder, left, right, total, *_):
+        result, exact = total.data, left.data.astype(np.float64)
+        for first in range(0, exact.shape[1], 16):
+            terms = slice(first, first + 16)
+            result = (result + exact[:, terms] @ right.data[terms]).astype(np.float32)
+        return interpreter.TensorHandle(result, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

@@ -82,8 +82,8 @@ class Offline:
         defaults = {"dtype": "float32", "max_total_tokens": 4096, "speculative_algorithm": "NONE"}
         config = self.config = Config(**defaults | options)
         model = read_model_config(config, folder)
-        shared = threading.Barrier(num_ranks), [None] * num_ranks
-        shards = [ThreadShard(rank, num_ranks, None, *shared) for rank in range(num_ranks)]
+        shared = {"barrier": threading.Barrier(num_ranks), "board": [None] * num_ranks}
+        shards = [ThreadShard(rank, num_ranks, **shared) for rank in range(num_ranks)]
         choose = (lambda _: recipe) if recipe else choose_recipe
 
         def build(shard):
@@ -91,7 +91,7 @@ class Offline:
                 runner = build_runner(config, model, folder, device, shard, choose)
             except Exception:
                 traceback.print_exc()  # the other ranks will only say that one has gone
-                shared[0].abort()
+                shared["barrier"].abort()
                 raise
             for owner in (runner, runner.drafter):  # whatever reads an unwritten slot is found out
                 getattr(owner, "cache", torch.empty(0)).fill_(torch.nan)

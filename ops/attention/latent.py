@@ -68,7 +68,7 @@ def attend_latents(
     absorbed: Tensor,
     up: UpProjections,
     cache: Tensor,
-    is_invariant: bool,
+    is_invariant: bool = False,
 ) -> Tensor:
     """Returns [num_tokens, num_heads, value_dim].
 

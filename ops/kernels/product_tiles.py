@@ -42,12 +42,12 @@ def dense_tile(
     gpu, tokens = chip.current_chip(), token_class(num_tokens)
     most = 256 if tokens == MANY_TOKENS and gpu.is_hopper and itemsize == 2 else 128
     tile = _fit_tile(min(max(tokens, 16), most), weight, itemsize, tokens == MANY_TOKENS)
+    num_outputs, num_inputs = weight.shape[-2:]
     if may_split and is_invariant:
-        return tile._replace(num_parts=count_parts(*weight.shape, is_invariant=True))
+        return tile._replace(num_parts=count_parts(num_outputs, num_inputs, is_invariant))
     if not may_split or tokens == MANY_TOKENS:
         return tile
     # While one program on an SM restores weights, another can multiply.
-    num_outputs, num_inputs = weight.shape
     num_programs = cdiv(num_outputs, tile.num_outputs) * cdiv(tokens, tile.num_rows)
     num_parts = min(cdiv(2 * gpu.num_sms, num_programs), MAX_PRODUCT_PARTS, num_inputs // 512)
     return tile._replace(num_parts=max(num_parts, 1))

@@ -149,11 +149,12 @@ def _estimate_working_bytes(
     num_tokens = capacity.max_step_tokens
     if device.type == "cuda":  # graphs have memory of their own
         num_tokens += min(num_tokens, DEFAULT_SIZES[-1])
-    activations = num_tokens * token_size + max_parts(num_tokens) * query_size
+    activations = num_tokens * token_size * model.dtype.itemsize
+    activations += max_parts(num_tokens) * query_size * geometry.part_dtype.itemsize
     # The logits, a copy for logprobs, and what several ranks gather.
     logits = (
         (2 if shard.size == 1 else 4) * max(capacity.max_nodes, ROWS_AT_ONCE) * model.vocab_size
     )
     page_table = capacity.num_rows * capacity.max_length // capacity.page_size
     slack = GPU_SLACK_BYTES if device.type == "cuda" else 0
-    return activations * model.dtype.itemsize + 4 * (logits + page_table) + slack
+    return activations + 4 * (logits + page_table) + slack

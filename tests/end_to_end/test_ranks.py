@@ -49,6 +49,19 @@ def test_ranks_with_uneven_shares(tmp_path, family, num_heads, num_kv_heads, num
         assert worst_error(server, reference, random_prompts([1, 20, 100], 331)) < 2e-4
 
 
+@pytest.mark.parametrize("num_ranks", [3, pytest.param(5, marks=pytest.mark.slow)])
+def test_deterministic_ranks_sum_in_one_order(tmp_path, num_ranks):
+    reference = save_model(tmp_path, "qwen2", vocab_size=331)
+    flags = "--model", tmp_path, "--device=cpu", "--dtype=float32", "--chunked-prefill-size=30"
+    prompts = random_prompts([1, 20, 45, 9, 70], 331)
+    with Server(*flags, "--enable-deterministic-inference", num_ranks=num_ranks) as server:
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            together = list(clients.map(lambda prompt: complete(server, prompt), prompts))
+
+        assert [complete(server, prompt, seed=42) for prompt in prompts] == together
+        assert worst_error(server, reference, prompts[:2]) < 2e-4
+
+
 def test_the_cache_the_overlap_and_the_draws_obey_their_flags(tmp_path):
     reference = save_model(tmp_path, "qwen2")
     flags = "--model", tmp_path, "--device=cpu", "--dtype=float32", "--random-seed=5"

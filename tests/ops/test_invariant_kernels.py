@@ -17,6 +17,8 @@ from tests.ops.matrices import random_matrix
 from tests.ops.scene import Row, Scene
 from tests.ops.test_attention import attend, make_spans, read_items
 
+pytestmark = pytest.mark.usefixtures("tensor_cores")
+
 TREE = [0, 0, 0, 1, 2, 4]  # each node's parent
 PATH = [0, 2, 4, 5]
 # Every row is of one text, and has a token at one of the positions from 510 to 513.
@@ -27,21 +29,6 @@ STEPS = [
     [Row(510, 6, slack=5)],
     [Row(513), Row(512, shared=512), Row(510, 6, shared=500), Row(511, shared=260)],
 ]
-
-
-@pytest.fixture(autouse=True)
-def tensor_cores(kernel_device, monkeypatch):
-    """Like them, round once for every 16 terms. NumPy's own order depends on the shapes."""
-    from triton.runtime import interpreter
-
-    def dot(builder, left, right, total, *_):
-        result, exact = total.data, left.data.astype(np.float64)
-        for first in range(0, exact.shape[1], 16):
-            terms = slice(first, first + 16)
-            result = (result + exact[:, terms] @ right.data[terms]).astype(np.float32)
-        return interpreter.TensorHandle(result, total.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 def attend_to_text(geometry, queries, entries, rows):

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from model.errors import ModelError
-from ops import linear
+from ops import dispatch, linear
+from serve.plan import StepCosts
 from serve.request import Sampling
+from serve.runner.warmup import Trials
 from tests.conftest import HAS_GPU
 from tests.drafter import ScriptedDrafter
 from tests.models import SMALL, WIDE, save_model, worst_error
@@ -99,6 +101,30 @@ def test_a_reply_depends_on_its_request_alone(
 
     if dtype == "float32":
         assert max(worst_error(reference, reply) for reply in replies) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="there the test above runs the kernels")
+@pytest.mark.parametrize(
+    ("family", "fields"), [("qwen3", {}), ("deepseek", {"first_k_dense_replace": 0})]
+)
+def test_the_interpreted_kernels_keep_the_bits(
+    tensor_cores, monkeypatch, tmp_path, random_widths, family, fields
+):
+    reference = save_model(tmp_path, family, dtype=torch.float16, num_hidden_layers=1, **fields)
+    monkeypatch.setattr(Trials, "measure_costs", lambda _: StepCosts([999], [1.0], 1e-9, 1e-9))
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda _: True)
+    requests = make_requests(3, SMALL["vocab_size"], 40, 6)
+    engine = Offline(tmp_path, dtype="float16", chunked_prefill_size=32, **ON)
+    alone = [run(engine, [request])[0] for request in requests]
+
+    trees = ScriptedDrafter.recipe([r.prompt + r.tokens for r in alone], SMALL["vocab_size"])
+    engine = Offline(tmp_path, dtype="float16", chunked_prefill_size=7, recipe=trees, **ON)
+    drafted = run(engine, requests)
+
+    assert bits(drafted) == bits(alone)
+    assert sum(reply.effort.num_accepted_drafts for reply in drafted) > 0
+    assert max(worst_error(reference, reply) for reply in alone) < 0.05
 
 
 @pytest.mark.gpu
