@@ -35,6 +35,7 @@ class OutputParser:
         self.is_done = False  # the text has ended, or has as many calls as it may
         self._reader = Reader()
         self._parts: list[Part] = []
+        self._add = partial(_add_part, self._parts)  # a method would make a cycle with the calls
         self._calls = syntax.tools and Calls(syntax.tools, self._reader, self._add)
         self._reading = self._read(syntax)
 
@@ -51,12 +52,9 @@ class OutputParser:
         next(self._reading, None)
 
     def take(self) -> list[Part]:
-        parts, self._parts = self._parts, []
+        parts = self._parts.copy()
+        self._parts.clear()
         return join_parts(parts)
-
-    def _add(self, kind: Kind, text: str) -> None:
-        if text:
-            self._parts.append(Part(kind, text))
 
     def _read(self, syntax: Syntax) -> Reading[None]:
         if syntax.reasoning and (yield from syntax.reasoning.read_opening(self._reader)):
@@ -98,3 +96,8 @@ class OutputParser:
                 yield from reader.peek()
                 if not reader.unread:  # only white space followed
                     return
+
+
+def _add_part(parts: list[Part], kind: Kind, text: str) -> None:
+    if text:
+        parts.append(Part(kind, text))
