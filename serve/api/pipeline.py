@@ -12,7 +12,7 @@ from msgspec.json import encode
 from serve.api.connection import EventStream, read_body
 from serve.api.generate import NATIVE_NAMES, GenerateBody
 from serve.api.generation import Generation
-from serve.api.job import Job, check_kept_logprobs
+from serve.api.job import check_kept_logprobs
 from serve.api.parsing import count_openers, parse
 from serve.api.request_log import RequestLog
 from serve.api.route import Body, Reply
@@ -26,7 +26,7 @@ Conversion = type[TokenizeBody] | type[DetokenizeBody]
 # Up to these sizes the work takes a millisecond at most, and stays on the loop.
 MAX_INLINE_BODY_BYTES = 2**18
 MAX_INLINE_TEXT_BYTES = 1024
-MAX_INLINE_CHOICES = 64
+MAX_INLINE_CHOICES = 64  # a body's arrays count as such, since each may be a prompt
 MAX_INLINE_LOGPROBS = 256
 MAX_INLINE_IDS = 2**15  # of the prompts, which a reply may list
 NUM_TEXT_THREADS = 4
@@ -58,13 +58,8 @@ class Pipeline:
     ) -> web.StreamResponse:
         data = await read_body(request)
         number = self._log.begin(request.path, data) if model.settings.get("log_requests") else 0
-        job, reply = await self._translate(data, body_type, model)
+        generation, reply = await self._prepare(data, body_type, model)
         del data
-        length_field = NATIVE_NAMES["max_tokens"] if body_type is GenerateBody else "max_tokens"
-        check_kept_logprobs(job, reply.is_streamed, length_field)
-        is_long = len(job.prompts) * job.n > MAX_INLINE_CHOICES
-        stats = self.stats[reply.is_streamed]
-        generation = await self._run(partial(Generation, model, job, stats), is_long)
         try:
             return await self._answer(request, generation, reply)
         finally:
@@ -85,16 +80,23 @@ class Pipeline:
         body = await self._run(partial(reply.whole, generation.choices), is_long)
         return web.Response(body=body, content_type="application/json")
 
-    async def _translate(
+    async def _prepare(
         self, data: bytes, body_type: type[Body], model: ServedModel
-    ) -> tuple[Job, Reply]:
+    ) -> tuple[Generation, Reply]:
         async with self._turnstile:
             await asyncio.sleep(0)
         is_long = len(data) > MAX_INLINE_BODY_BYTES
         body = await self._run(partial(parse, data, body_type), is_long)
-        is_long = is_long or count_openers(data) > MAX_INLINE_CHOICES  # each may be a prompt
-        is_long |= body.is_slow or (len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer)
-        return await self._run(partial(body.translate, model), is_long)
+        is_long = is_long or body.is_slow or count_openers(data) > MAX_INLINE_CHOICES
+        is_long |= len(data) > MAX_INLINE_TEXT_BYTES and body.needs_tokenizer
+        return await self._run(partial(self._translate, body, model), is_long)
+
+    def _translate(self, body: Body, model: ServedModel) -> tuple[Generation, Reply]:
+        job, reply = body.translate(model)
+        is_native = isinstance(body, GenerateBody)
+        length_field = NATIVE_NAMES["max_tokens"] if is_native else "max_tokens"
+        check_kept_logprobs(job, reply.is_streamed, length_field)
+        return Generation(model, job, self.stats[reply.is_streamed]), reply
 
     async def _run(self, call: Callable[[], T], is_long: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(call)) if is_long else call()
