@@ -175,6 +175,7 @@ class ChatBody(OpenAiBody, kw_only=True):
                 msgspec.to_builtins(tools or []),
                 adapt=format.adapt if format else None,
                 continues=bool(self.continue_final_message),
+                salt=self.salt,
             )
         except TemplateError as error:
             raise BadField("messages", str(error)) from None

@@ -43,7 +43,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
         if self.logprobs is not None:
             model.require_text("logprobs")
             scoring = Scoring(self.logprobs, prompt_start=0 if self.echo else None)
-        prompts = decode_prompts(bytes(self.prompt), "prompt", model.vocab_size, [self])
+        prompts = decode_prompts(bytes(self.prompt), "prompt", model.vocab_size, self.salt)
         job = make_job(
             model,
             self,

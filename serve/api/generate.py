@@ -162,15 +162,19 @@ class GenerateBody(Struct, kw_only=True):
         if self.text is not None:
             return self.text or [""], True
         ids = bytes(self.input_ids)
-        prompts = decode_id_lists(ids, "input_ids", model.vocab_size, [self, *self._all_params])
+        first = next(iter(self._all_params), SamplingParams())  # the others have the same salt
+        prompts = decode_id_lists(ids, "input_ids", model.vocab_size, self._complete(first).salt)
         return prompts, bool(LISTS_OF_IDS.match(ids))
+
+    def _complete(self, params: SamplingParams) -> SamplingParams:
+        changes = {n: value for n in TOP_LEVEL_FIELDS if (value := getattr(self, n)) is not None}
+        return replace(params, **changes)
 
     def _make_job(
         self, model: ServedModel, prompts: Prompts, params: SamplingParams, scoring: Scoring | None
     ) -> Job:
         is_unset = params.max_tokens is UNSET
-        changes = {n: value for n in TOP_LEVEL_FIELDS if (value := getattr(self, n)) is not None}
-        params = replace(params, **changes)
+        params = self._complete(params)
         try:
             job = make_job(
                 model,

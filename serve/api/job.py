@@ -128,7 +128,6 @@ def _assemble(model: ServedModel, fields: SamplingFields, prompts: list[Prompt])
     stops, patterns = _list_stops(model, fields, "stop"), _list_stops(model, fields, "stop_regex")
     with explain_grammar_errors("stop_regex"):
         stop_patterns = StopPatterns(patterns) if patterns else None
-    salts = fields.cache_salt or "", fields.extra_key or ""
     return Job(
         prompts,
         fields.n or 1,
@@ -138,7 +137,7 @@ def _assemble(model: ServedModel, fields: SamplingFields, prompts: list[Prompt])
         skips_special_tokens=fields.skip_special_tokens is not False,
         stream_interval=fields.stream_interval or model.settings.get("stream_interval", 1),
         priority=fields.priority or 0,
-        cache_salt=repr(salts) if any(salts) else "",
+        cache_salt=fields.salt,
     )
 
 

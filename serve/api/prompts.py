@@ -6,9 +6,7 @@ Prompts with a long prefix in common begin with the same slices, so the latest o
 
 import re
 from array import array
-from collections.abc import Iterable
 from functools import lru_cache
-from typing import Protocol
 
 from msgspec import DecodeError, Raw, json
 
@@ -23,21 +21,16 @@ ID_SHAPES = "a list of token ids or a list of such lists"
 PROMPT_SHAPES = f"a text, a list of texts, {ID_SHAPES}"
 
 
-class Salted(Protocol):
-    cache_salt: str | None
-    extra_key: str | None
-
-
 def holds_text(data: bytes | Raw) -> bool:
     return bool(TEXTS.match(memoryview(data)))
 
 
 def decode_prompts(
-    data: bytes, field: str, vocab_size: int, salts: Iterable[Salted] = ()
+    data: bytes, field: str, vocab_size: int, salt: str = ""
 ) -> "list[str] | list[array[int]]":
     """`data` is one valid JSON value. The ids come as unsigned arrays."""
     if not holds_text(data):
-        return decode_id_lists(data, field, vocab_size, salts, PROMPT_SHAPES)
+        return decode_id_lists(data, field, vocab_size, salt, PROMPT_SHAPES)
     try:
         texts = json.decode(data, type=str | list[str])
     except UnicodeDecodeError:
@@ -48,10 +41,9 @@ def decode_prompts(
 
 
 def decode_id_lists(
-    data: bytes, field: str, vocab_size: int, salts: Iterable[Salted] = (), shapes: str = ID_SHAPES
+    data: bytes, field: str, vocab_size: int, salt: str = "", shapes: str = ID_SHAPES
 ) -> "list[array[int]]":
     """`shapes` is what the field may hold, in the words of an error."""
-    salt = hash(tuple((each.cache_salt, each.extra_key) for each in salts))
     try:
         if LISTS_OF_IDS.match(data):
             lists = data[1:-1].rstrip().removesuffix(b"]").split(b"]")
@@ -63,7 +55,7 @@ def decode_id_lists(
         raise BadField(field, f"must be {shapes}") from None
 
 
-def _decode_ids(data: bytes, salt: int) -> "array[int]":
+def _decode_ids(data: bytes, salt: str) -> "array[int]":
     """`data` is a list without its closing bracket."""
     if not data.startswith(b"["):
         raise DecodeError
@@ -77,7 +69,7 @@ def _decode_ids(data: bytes, salt: int) -> "array[int]":
 
 
 @lru_cache(NUM_CACHED_SLICES)
-def _recall_slice(data: bytes, salt: int) -> "array[int]":
+def _recall_slice(data: bytes, salt: str) -> "array[int]":
     """The salt is part of the key, so that speed tells nothing of a prompt with another one."""
     return _decode_slice(data)
 

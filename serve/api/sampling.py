@@ -85,6 +85,15 @@ class SamplingFields(Struct, kw_only=True):
     structural_tag: str | dict[str, Any] | None = None
 
     @property
+    def salt(self) -> str:
+        """Only requests with the same one share what is cached of their prompts."""
+        return (
+            repr((self.cache_salt or "", self.extra_key or ""))
+            if self.cache_salt or self.extra_key
+            else ""
+        )
+
+    @property
     def has_grammar(self) -> bool:
         has_schema = self.json_schema is not None
         return bool(has_schema or self.regex or self.ebnf or self.structural_tag or self.stop_regex)

@@ -10,6 +10,8 @@ from typing import Any
 import tokenizers
 from jinja2 import TemplateSyntaxError
 
+from serve.text.turns import TurnCache
+
 Json = dict[str, Any]
 # From a template's source, the messages and the tools, to the messages that it is given.
 Adapter = Callable[[str, list[Json], list[Json]], list[Json]]
@@ -27,7 +29,7 @@ class ChatTemplate:
 
     def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
-        self._controls = ControlTokens(pretrained.backend_tokenizer)
+        self._controls = ControlTokens(pretrained.backend_tokenizer, pretrained.eos_token)
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         # As variables, these would steer Transformers, or even replace the template.
         self.reserved_names = frozenset({*parameters, "self", "messages", "conversations"})
@@ -56,6 +58,7 @@ class ChatTemplate:
         tools: Sequence[Json] = (),
         adapt: Adapter | None = None,
         continues: bool = False,
+        salt: str = "",
     ) -> list[int]:
         """The tokens that ask for the assistant's next turn, or for more of the last message.
 
@@ -77,7 +80,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             reason = self._controls.unquote(str(error))
             raise TemplateError(f"the model's chat template refused them: {reason}") from error
-        return self._controls.encode(text)
+        return self._controls.encode(text, salt)
 
     def _quote_message(self, message: Json) -> Json:
         """A call's arguments are quoted too: they often repeat what a user or a tool wrote."""
@@ -107,8 +110,8 @@ class ControlTokens:
     marked names. So the marks are first moved from the quotations to the real ones.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
+    def __init__(self, backend: tokenizers.Tokenizer, eos: str | None) -> None:
+        self._turns = TurnCache(backend, eos)
         self._mark = secrets.token_hex(16)
         self._twin = tokenizers.Tokenizer(backend.model)  # shares the vocabulary
         self._twin.normalizer = backend.normalizer
@@ -130,9 +133,9 @@ class ControlTokens:
     def unquote(self, text: str) -> str:
         return text.replace(self._mark, "")
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, salt: str) -> list[int]:
         if self._mark not in text:
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return self._turns.encode(text, salt)
         text = self._marked_name.sub(lambda m: m[2] if m[1] else self._mark + m[2], text)
         tokens = self._twin.encode_batch_fast([text])[0].ids
         return [self._original.get(token, token) for token in tokens]
