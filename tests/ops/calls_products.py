@@ -6,7 +6,7 @@ import torch
 
 from ops.experts import mix_experts
 from ops.linear import gated_linear, linear
-from tests.ops.matrices import LAYOUTS, random_matrix
+from tools.kernels.matrices import LAYOUTS, random_matrix
 
 USUAL = [
     (linear, "fp8-block", 1, torch.bfloat16),

@@ -13,9 +13,9 @@ from ops.attention.splits import SPLIT_KEYS
 from ops.attention.work import HEADER_SIZE, Tiling, max_parts, plan_work
 from ops.routing import Routing
 from ops.tables import find_slots
-from tests.ops.matrices import random_matrix
 from tests.ops.scene import Row, Scene
 from tests.ops.test_attention import attend, make_spans, read_items
+from tools.kernels.matrices import random_matrix
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")
 

@@ -6,8 +6,8 @@ import torch
 from ops.experts import mix_experts
 from ops.linear import gated_linear, linear
 from ops.quantized import ALL_INPUTS, FP8, Quantized, dequantize
-from tests.ops.matrices import LAYOUTS, random_matrix
 from tests.ops.scene import run_twins
+from tools.kernels.matrices import LAYOUTS, random_matrix
 
 
 def assert_close(operation, *arguments):

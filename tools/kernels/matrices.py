@@ -1,8 +1,9 @@
 """Random matrices in each layout that the kernels take."""
 
 import torch
+from torch import Tensor
 
-from ops.quantized import ALL_INPUTS, FP8, Quantized, pack_scales
+from ops.quantized import ALL_INPUTS, FP8, Matrix, Quantized, pack_scales
 
 # Whether it has 4 bits, its block, and whether its groups are scattered.
 LAYOUTS = {
@@ -15,7 +16,9 @@ LAYOUTS = {
 }
 
 
-def random_matrix(layout, shape, dtype, device):
+def random_matrix(
+    layout: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Matrix:
     """Its products with unit inputs are near 1. The layout "plain" is unquantized."""
     *experts, height, width = shape
     if layout == "plain":
@@ -27,7 +30,7 @@ def random_matrix(layout, shape, dtype, device):
     if not is_4_bit:
         return Quantized((torch.randn(shape, device=device) * 64).to(FP8), scales / 64, None, block)
 
-    def integers(end, *shape):
+    def integers(end: int, *shape: int) -> Tensor:
         return torch.randint(end, shape, device=device, dtype=torch.int32)
 
     scales = pack_scales((scales / 6).to(dtype), integers(16, *scales.shape))

@@ -1,0 +1,1 @@
+"""Times single kernels on a GPU, against its limits."""
