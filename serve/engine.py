@@ -143,11 +143,8 @@ class Engine:
         step = self.scheduler.newest_step
         masks = await worker.wait(lambda: fill_masks(step.find_trees(wait_for_drafts())))
         for index, constraint in step.constrained:
-            if (
-                constraint.error
-                and (request := step.seats[index].sequence.request) in self.scheduler
-            ):
-                self._end([request], Finish("error", constraint.error))
+            if constraint.error and not (sequence := step.seats[index].sequence).has_ended:
+                self._end([sequence.request], Finish("error", constraint.error))
         return masks
 
     def commit(self, result: StepResult) -> None:

@@ -39,13 +39,7 @@ async def run_steps(
     while True:
         plan = await (channel.send(engine.plan()) if engine else channel.receive())
         if plan.kind is Kind.STEP:
-            launch, is_quick = partial(runner.launch, plan), runner.launches_quickly(plan)
-            if engine and plan.num_constrained:  # masks are made while the layers run
-                layers = worker.run(partial(runner.launch_layers, plan), is_quick=is_quick)
-                await _commit(in_flight, 0, engine, worker)
-                wait_for_drafts, finish = await layers
-                launch = partial(finish, await engine.make_masks(wait_for_drafts, worker))
-            in_flight.append(worker.run(launch, is_quick=is_quick))
+            await _launch(plan, in_flight, engine, runner, worker)
         await _commit(in_flight, depth - 1 if plan.kind is Kind.STEP else 0, engine, worker)
         if engine and in_flight:
             await engine.linger()
@@ -57,6 +51,19 @@ async def run_steps(
             failure = await worker.run(partial(runner.load_weights, plan.folder))
             if engine:
                 engine.finish_update(failure)
+
+
+async def _launch(
+    plan: StepPlan, in_flight: InFlight, engine: Engine | None, runner: StepRunner, worker: Worker
+) -> None:
+    """Masks are made while the layers run, and need the tokens of all earlier steps."""
+    launch, is_quick = partial(runner.launch, plan), runner.launches_quickly(plan)
+    if engine and plan.num_constrained:
+        layers = worker.run(partial(runner.launch_layers, plan), is_quick=is_quick)
+        await _commit(in_flight, 0, engine, worker)
+        wait_for_drafts, finish = await layers
+        launch = partial(finish, await engine.make_masks(wait_for_drafts, worker))
+    in_flight.append(worker.run(launch, is_quick=is_quick))
 
 
 async def _commit(

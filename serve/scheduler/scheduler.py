@@ -78,9 +78,6 @@ class Scheduler:
     def newest_step(self) -> Step:
         return self._in_flight[-1]
 
-    def __contains__(self, request: Request) -> bool:
-        return request in self._sequences
-
     def add(self, request: Request, key: int) -> None:
         assert len(request.prompt) + request.sampling.max_tokens <= self.capacity.max_length
         sequence = self._sequences[request] = Sequence.start(request, key)
