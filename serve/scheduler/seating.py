@@ -100,7 +100,9 @@ class Seating:
 
     def _seat(self, step: Step, sequence: Sequence, lease: Lease, num_new_pages: int) -> Seat:
         num_cached_tokens = len(lease.pages) * self._capacity.page_size
-        seat = Seat(sequence, self._free_rows.pop(), lease, num_cached_tokens)
+        seat = Seat(
+            sequence, self._free_rows.pop(), lease, num_cached_tokens, bool(sequence.constraint)
+        )
         self.waiting.remove(sequence)
         self.running[seat] = None
         self.unfinished = sequence.seat = seat

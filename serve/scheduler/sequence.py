@@ -78,6 +78,7 @@ class Seat:
     row: int
     lease: Lease
     length: int  # the most that the device's length can be once the steps in flight are done
+    is_constrained: bool  # here, so that planning a stream reads nothing but its seat
     room: int = 0  # the length that its pages and its token limit allow
     shared_pages: int = 0  # leading pages in common with the stream before it
     num_steps: int = 0  # in flight

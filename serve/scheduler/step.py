@@ -68,7 +68,7 @@ class Step:
     def to_plan(self) -> StepPlan:
         num_sampling = len(self.seats) - bool(self.unfinished_end)
         for index, seat in enumerate(self.seats[:num_sampling]):
-            if constraint := seat.sequence.constraint:
+            if seat.is_constrained and (constraint := seat.sequence.constraint):
                 self.constrained.append((index, constraint))
         return StepPlan(
             Kind.STEP,
