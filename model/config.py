@@ -9,6 +9,8 @@ import torch
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
 from model.quantization import Quantization, find_quantization
+from model.quantization.format import Module, match_names
+from model.quantization.fp8 import Fp8AtLoad
 from model.source import choose_max_length, parse_fields, read_fields
 from model.variant import Mixture, Variant
 
@@ -106,6 +108,7 @@ def check_tie(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 
     A checkpoint that was saved without its head, as GPT-2's was, has shorter names too.
     """
+    config = spare_plain_nextn(config, checkpoint)
     prefix, _, embedding = config.embedding_name.partition(".")
     if config.is_generic and embedding in checkpoint:
         config = replace(config, unstored_prefix=f"{prefix}.")
@@ -118,6 +121,25 @@ def check_tie(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     shape = config.vocab_size, config.hidden_size
     is_tied = checkpoint.are_equal(HEAD, embedding, shape)
     return config if is_tied else replace(config, head_name=HEAD)
+
+
+def name_nextn_layer(config: ModelConfig) -> str:
+    """In a whole checkpoint it is the layer after the last."""
+    return f"model.layers.{0 if config.architecture.endswith('NextN') else config.num_layers}"
+
+
+def spare_plain_nextn(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """Quantizers drop the NextN layer, so some checkpoints have the original one put back."""
+    if not (config.quantization and config.variant.latent):
+        return config
+    layer = name_nextn_layer(config)
+    for name in (f"{layer}.self_attn.o_proj", f"{layer}.mlp.experts.0.down_proj"):
+        stored = config.quantization.format_of(name)
+        module = Module(checkpoint, name, (), torch.device("cpu"))
+        if isinstance(stored, Fp8AtLoad) or (stored and stored.is_stored(module)):
+            return config
+    rules = *match_names([layer], None), *config.quantization.rules
+    return replace(config, quantization=config.quantization._replace(rules=rules))
 
 
 def _read_own_layers(source: Any, variant: Variant) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from model.build import Model, start_weights
-from model.config import ModelConfig, load_model_config
+from model.checkpoint import Checkpoint
+from model.config import ModelConfig, load_model_config, name_nextn_layer, spare_plain_nextn
 from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead
@@ -34,6 +35,8 @@ def build_head(
     head: DraftHead
     if not is_third and "kv_lora_rank" in read_fields(folder / "config.json", {}):
         config = fit_to_model(load_model_config(folder), model.config)
+        if load_format != "dummy":
+            config = spare_plain_nextn(config, Checkpoint(folder, load_format))
         weights = start_weights(config, model_weights.device)
         head = _build_nextn(weights, replace(config, ep_size=model.config.ep_size), model, shard)
     else:
@@ -52,6 +55,4 @@ def build_head(
 
 
 def _build_nextn(weights: Weights, config: ModelConfig, model: Model, shard: Shard) -> NextN:
-    """In a whole checkpoint it is the layer after the last."""
-    index = 0 if config.architecture.endswith("NextN") else config.num_layers
-    return NextN(weights, replace(config, windows=(0,)), f"model.layers.{index}", model, shard)
+    return NextN(weights, replace(config, windows=(0,)), name_nextn_layer(config), model, shard)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model.build import Model
+from model.config import HEAD
 from model.drafts.head import FINAL, DraftHead
 from model.drafts.source import HeadSource
 from model.errors import ModelError
@@ -39,11 +40,15 @@ class Eagle3(DraftHead):
             own = replace(config, vocab_size=num_rows, embedding_name=name, head_name=name)
             return Vocabulary(weights, own, shard)
 
-        has_embedding = source.has("embed_tokens.weight") or size != model.config.hidden_size
+        # Either matrix is borrowed from the model if the head lacks it, and the model's fits.
+        is_as_wide = size == model.config.hidden_size
+        has_embedding = source.has("embed_tokens.weight") or not is_as_wide
         embedding = matrix("embed_tokens.weight", config.vocab_size) if has_embedding else None
         self._embed = (embedding or model.vocabulary).embed
         num_ids = fields.get("draft_vocab_size") or config.vocab_size
-        super().__init__(config, attention, matrix("lm_head.weight", num_ids), weights.device)
+        has_head = source.has(HEAD, default=True) or not is_as_wide or num_ids != config.vocab_size
+        head = matrix(HEAD, num_ids) if has_head else model.vocabulary
+        super().__init__(config, attention, head, weights.device)
         self.token_ids = _map_tokens(source, num_ids).to(weights.device, torch.int32)
         self.taps, self.tap_size = _find_taps(fields, model), model.config.hidden_size
         self._declare_fusion(weights, source)

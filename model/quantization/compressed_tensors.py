@@ -33,6 +33,7 @@ class Settings(msgspec.Struct):
     format: Literal["float-quantized", "naive-quantized", "mixed-precision"]
     config_groups: dict[str, Group]
     ignore: list[str] | None = None
+    ignored_layers: list[str] | None = None  # AngelSlim's name for it
     sparsity_config: Sparsity | None = None
     transform_config: dict[str, Any] | None = None
 
@@ -48,7 +49,9 @@ def read_rules(fields: dict[str, Any]) -> list[Rule]:
     }
     # A name comes before a pattern, and a pattern before a class.
     order = sorted(formats, key=lambda t: (t == CLASS_TARGET, t.startswith(PATTERN_PREFIX), t))
-    ignored = [Rule(_compile(target), None) for target in settings.ignore or ()]
+    ignored = [
+        Rule(_compile(target), None) for target in settings.ignore or settings.ignored_layers or ()
+    ]
     return ignored + [Rule(_compile(target), formats[target]) for target in order]
 
 

@@ -187,6 +187,8 @@ def test_widths_split_on_blocks():
         FP8 | {"ignored_layers": ["m.1.mlp", "mlp.gate"], "modules_to_not_convert": ["k_proj"]},
         AWQ | {"q_group_size": 128, "modules_to_not_convert": ["m.1.", "gate", "k_proj"]},
         compressed("channel") | {"ignore": [r"re:m\.1\.", "re:.*gate$", "m.0.k_proj", "m.0"]},
+        compressed("tensor")
+        | {"ignore": None, "ignored_layers": ["m.0.k_proj", "m.0.mlp.gate", "m.1.mlp.up_proj"]},
         gptq(128, dynamic={"+:.*gate_proj": {"group_size": 64}, r"-:m\.1\.|.*(gate|k_proj)": {}}),
         gptq(128, modules_in_block_to_quantize=[["q_proj"], ["mlp.gate_proj", "10.mlp.up_proj"]]),
     ],
