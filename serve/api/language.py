@@ -24,7 +24,7 @@ def read_chat_template(name: str | None) -> str | None:
     remedy = "Give it a Jinja file, or leave it out to use the model's own template"
     path = Path(name).expanduser()
     try:
-        source = path.read_text()
+        source = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         problem = f"{name} is no readable file, and there are no built-in templates"
         raise LaunchError(f"--chat-template: {problem}. {remedy}") from error

@@ -165,7 +165,7 @@ def test_without_a_tokenizer_ids_go_in_and_out(server, tmp_path):
 
 def test_a_chat_template_comes_from_a_file(folder, tmp_path):
     def load(source):
-        (tmp_path / "own.jinja").write_text(source)
+        (tmp_path / "own.jinja").write_text(source, encoding="utf-8-sig")  # as Notepad may
         template = read_chat_template(str(tmp_path / "own.jinja"))
         return load_language(Config(), Folders(folder, folder), template, 300).tokenizer
 
