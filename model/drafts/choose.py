@@ -5,7 +5,7 @@ from pathlib import Path
 
 from model.build import Model, start_weights
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, load_model_config, name_nextn_layer, spare_plain_nextn
+from model.config import ModelConfig, load_model_config
 from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead
@@ -14,6 +14,7 @@ from model.drafts.source import fit_to_model, open_head
 from model.errors import ModelError
 from model.sharding import Shard
 from model.source import read_fields
+from model.stored import name_nextn_layer, spare_plain_nextn
 from model.weights import Weights
 
 EAGLE3_TENSORS = "midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"

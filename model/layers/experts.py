@@ -10,6 +10,8 @@ from model.weights import Slice, Weights
 from ops.experts import mix_experts
 from ops.linear import linear
 
+ALIGNMENT = 32  # finer than other widths', so that eight ranks get equal shares of Qwen's 768
+
 
 class ExpertNames(NamedTuple):
     """Of an expert's three matrices. Mixtral's are ("w1", "w3", "w2")."""
@@ -50,7 +52,9 @@ class Experts:
         shared: SharedExpert | None = None,
     ) -> None:
         experts, team = shard.experts(num_experts, ep_size)
-        share = team.split(width, weights.alignment)[team.rank]
+        share = team.split(width, weights.alignment if weights.quantization else ALIGNMENT)[
+            team.rank
+        ]
         self._gate_up = weights.declare_experts(
             [
                 [

@@ -11,9 +11,10 @@ import torch
 
 from model.build import build_model, find_geometry, start_weights
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, check_tie
+from model.config import ModelConfig
 from model.errors import ModelError
 from model.sharding import Shard
+from model.stored import fit_to_checkpoint
 from model.weights import Weights
 from ops.attention.choose import load_chunk_attention
 from ops.attention.interface import ChunkAttention
@@ -41,7 +42,7 @@ def build_runner(
     """Every rank calls this at the same time."""
     device_bytes, shard = free_bytes(device), replace(shard, is_invariant=model_config.is_invariant)
     if config.load_format != "dummy":
-        model_config = check_tie(model_config, Checkpoint(folder, config.load_format))
+        model_config = fit_to_checkpoint(model_config, Checkpoint(folder, config.load_format))
     try:
         weights = start_weights(model_config, device)
         model = build_model(weights, model_config, shard)

@@ -8,9 +8,10 @@ import torch
 from torch.distributed import ReduceOp
 
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, check_tie
+from model.config import ModelConfig
 from model.errors import ModelError
 from model.sharding import Shard
+from model.stored import fit_to_checkpoint
 from model.weights import Weights
 from serve.config import Config
 from serve.source import read_model_config
@@ -31,7 +32,7 @@ def reload_weights(
     failure = None
     try:
         checkpoint = Checkpoint(folder, config.load_format)
-        _check_same_model(model, check_tie(read_model_config(config, folder), checkpoint))
+        _check_same_model(model, fit_to_checkpoint(read_model_config(config, folder), checkpoint))
         weights.check(checkpoint)
         checkpoint.check_finite(shard.rank, shard.size)
     except Exception as error:  # whatever the files hold, the old weights go on serving

@@ -8,8 +8,9 @@ import torch
 
 from model import checkpoint
 from model.build import build_model, start_weights
-from model.config import check_tie, load_model_config
+from model.config import load_model_config
 from model.drafts.choose import build_head
+from model.stored import fit_to_checkpoint
 
 BF16, FP8, INT = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 
@@ -81,7 +82,7 @@ class Headers:
 
     def check(self, folder, shard, algorithm=None, head_folder=None):
         """Raises ModelError as a start would. Returns the bytes of the rank's weights."""
-        config = check_tie(load_model_config(folder), checkpoint.Checkpoint(folder))
+        config = fit_to_checkpoint(load_model_config(folder), checkpoint.Checkpoint(folder))
         weights = start_weights(config, torch.device("meta"))
         model, sources = build_model(weights, config, shard), {folder: weights}
         if algorithm:

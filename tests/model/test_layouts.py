@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from model.checkpoint import Checkpoint
-from model.config import check_tie, load_model_config
+from model.config import load_model_config
 from model.errors import ModelError
 from model.sharding import Shard
+from model.stored import fit_to_checkpoint
 from serve.runner.drafters import trees
 from tests.end_to_end.server import ROOT
 from tests.heads import INDEX, Head, NextN
@@ -139,7 +140,7 @@ def test_a_nextn_layer_may_be_plain_in_a_quantized_model(
 def test_quantizing_at_load_includes_the_nextn_layer(headers):
     fields = read_shape("deepseek-v3", num_hidden_layers=4, quantization_config=None)
     folder = headers.save("model", fields, expand(deepseek(plain, 4) | nextn(4, plain)))
-    config = check_tie(load_model_config(folder, quantization="fp8"), Checkpoint(folder))
+    config = fit_to_checkpoint(load_model_config(folder, quantization="fp8"), Checkpoint(folder))
     assert config.quantization.format_of("model.layers.4.self_attn.o_proj")
 
 

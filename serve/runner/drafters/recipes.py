@@ -11,11 +11,12 @@ from tokenizers import Tokenizer
 
 from model.build import Model, build_model, count_activations, find_geometry, start_weights
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, check_tie, load_model_config
+from model.config import ModelConfig, load_model_config
 from model.drafts.choose import build_head
 from model.drafts.source import fit_to_model
 from model.errors import ModelError
 from model.sharding import Shard
+from model.stored import check_has_nextn, fit_to_checkpoint
 from model.weights import Weights
 from ops.attention.interface import Geometry
 from ops.tables import MAX_TREE_WIDTH
@@ -91,7 +92,7 @@ def _standalone(setting: Setting) -> Recipe:
     _check_same_tokens(setting.folder, folder)
     own = load_model_config(folder, trust_remote_code=config.trust_remote_code)
     if config.load_format != "dummy":
-        own = check_tie(own, Checkpoint(folder, config.load_format))
+        own = fit_to_checkpoint(own, Checkpoint(folder, config.load_format))
     own = fit_to_model(own, target)
     weights = start_weights(own, setting.weights.device)
     model = build_model(weights, own, setting.shard)
@@ -111,6 +112,8 @@ def _eagle(setting: Setting, is_third: bool = False) -> Recipe:
     folder = find_draft_folder(config, may_download=False)
     folder = None if folder == model_folder else folder
     head, own_weights = build_head(model, weights, shard, folder, is_third, config.load_format)
+    if not folder and config.load_format != "dummy":
+        check_has_nextn(model.config, Checkpoint(model_folder, config.load_format))
     recipe, geometry = _size_up(setting, head.config)
     feature_bytes = head.config.hidden_size * head.config.dtype.itemsize
     return recipe._replace(

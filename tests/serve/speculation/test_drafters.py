@@ -17,6 +17,7 @@ from serve.runner.drafters.recipes import choose_shape
 from serve.scheduler.drafts import DraftPolicy
 from tests.drafter import draft_at_random
 from tests.heads import LAYOUTS
+from tests.models import save_model
 from tests.offline import Offline, greedy, random_prompts
 
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 2, "speculative_num_draft_tokens": 6}
@@ -181,3 +182,9 @@ def test_a_standalone_draft_that_has_rested_has_missed_nothing(pairs, monkeypatc
 
     assert all(reply.num_cached_tokens > 90 for reply in replies[4:])
     assert all(r.effort.num_accepted_drafts == r.effort.num_drafts > 0 for r in replies)
+
+
+def test_a_checkpoint_saved_without_its_nextn_layer_is_told_what_to_pass(tmp_path):
+    save_model(tmp_path, "deepseek", num_nextn_predict_layers=1)
+    with pytest.raises(ModelError, match="without its NextN layer; name a copy"):
+        Offline(tmp_path, speculative_algorithm="NEXTN")
