@@ -86,7 +86,7 @@ class Shard:
         shares = torch.empty_like(whole)
         dist.all_to_all_single(shares, whole, group=self.group)
         total = reduce(torch.add, shares.float().chunk(self.size))
-        dist.all_gather_into_tensor(whole, total.to(whole.dtype), self.group)
+        dist.all_gather([*whole.chunk(self.size)], total.to(whole.dtype), self.group)
         return whole[: len(values)]
 
     def _find_team(self, num_teams: int) -> tuple[int, range]:

@@ -21,8 +21,10 @@ def find_runs(
     """As `work.find_runs`. A row that may be a tree shares its trunk, and then parts into nodes."""
     spans, first_keys = spans._replace(shared=_round_down(spans.shared)), _round_down(first_keys)
     prefixes, own = work.find_prefixes(spans, first_keys, min_saving)
-    if prefixes and _count_later_parts(prefixes[0], spans) > MAX_EXTRA_PARTS:
-        prefixes, own = work.find_prefixes(spans, first_keys, min_saving=2**62)
+    while prefixes and _count_later_parts(prefixes[0], spans) > MAX_EXTRA_PARTS:
+        is_long = spans.shared > 2 * prefixes[0].end_key.min()  # which leaves fewer keys after it
+        spans = spans._replace(shared=spans.shared * is_long)
+        prefixes, own = work.find_prefixes(spans, first_keys, min_saving)
     is_tree = (spans.width > 1) & (spans.width <= max_tree_width)
     runs = work.divide_rows(prefixes, select(own, ~is_tree), max_narrow_width)
     if not is_tree.any():

@@ -22,26 +22,29 @@ def check_invariance(runner: Runner, sizes: Sequence[int]) -> None:
     """Run a prompt, and then its end again in a step of each size and load."""
     capacity, sampler = runner.capacity, runner.sampler
     wanted = GPU_PROMPT if runner.device.type == "cuda" else CPU_PROMPT
-    length = min(wanted, capacity.max_chunk, capacity.max_length)
+    length, most = min(wanted, capacity.max_length), capacity.max_chunk
     vocab_size = sampler.logits.shape[1]
     prompt = trial_plan(capacity, vocab_size, [length]).tokens
 
-    def run_end(width: int, size: int, load: Load | None) -> Tensor:
-        plan = trial_plan(capacity, vocab_size, [width], length - width)
-        plan.tokens = prompt[-width:]
+    def run(start: int, end: int, size: int, load: Load | None = None) -> Tensor:
+        plan = trial_plan(capacity, vocab_size, [end - start], start)
+        plan.tokens = prompt[start:end]
         runner.table.update(plan)
         runner.prepare(plan, find_spans(plan, capacity.page_size), size, load)()
         sampler.stage(min(size, capacity.max_nodes))
         return sampler.logits[:1].nan_to_num()
 
-    expected = run_end(length, length, None)
+    for start in range(0, length, most):
+        width = min(most, length - start)
+        expected = run(start, start + width, width)
     for size in sizes:
         for load in runner.attention.loads(size):
-            logits = run_end(1 if load is Load.NARROW else min(size, length), size, load)
+            width = 1 if load is Load.NARROW else min(size, length, most)
+            logits = run(length - width, length, size, load)
             differs = (logits != expected).any().int()
             if runner.shard.all_reduce(differs, ReduceOp.MAX):
                 raise ModelError(
                     f"--enable-deterministic-inference cannot be kept on {runner.device}: a step "
-                    f"of {size} tokens rounds differently from one of {length}; leave the flag "
-                    "out, and report the device with the versions of torch and Triton"
+                    f"of {size} tokens rounds differently from others; leave the flag out, "
+                    "and report the device with the versions of torch and Triton"
                 )

@@ -122,11 +122,13 @@ def test_two_ranks_speculate_in_mixed_steps_and_agree_on_every_token_and_length(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_ranks", [2, 3])
-def test_ranks_over_nccl_with_graphs(tmp_path, num_ranks):
+@pytest.mark.parametrize(
+    ("num_ranks", "more"), [(2, []), (3, []), (3, ["--enable-deterministic-inference"])]
+)
+def test_ranks_over_nccl_with_graphs(tmp_path, num_ranks, more):
     reference = save_model(tmp_path, "qwen2", "cuda", torch.bfloat16, **WIDE)
     flags = "--model", tmp_path, "--max-total-tokens=32768", "--max-running-requests=64"
-    graphs = "--cuda-graph-bs", 1, 4, 32, 256
+    graphs = "--cuda-graph-bs", 1, 4, 32, 256, *more
     with Server(*flags, *graphs, num_ranks=num_ranks, module="tests.end_to_end.one_card") as server:
         # The long prompt overflows a plan's first broadcast; between the rounds the ranks sleep.
         for lengths in ([7], [1, 20, 100, 5000, 33, 250]):

@@ -125,6 +125,13 @@ def test_only_a_tokens_first_item_has_several_splits(rows, num_lanes, max_width)
                 assert all((widths == 1) | (ends <= max(length - 31, shared)))
 
 
+def test_a_short_prefix_gives_way_to_long_ones_when_parts_run_out():
+    on_one_document = [(1, 20_010, 288), *[(1, 20_010, 20_000)] * 63]
+    spans = make_spans(on_one_document * 2)
+    (level,) = splits.find_runs(spans, np.zeros_like(spans.length), 2, 1, 1).prefixes
+    assert (level.width.tolist(), level.end_key.tolist()) == ([64, 64], [19_968, 19_968])
+
+
 @pytest.mark.parametrize("layout", ["plain", "fp8-block", "4-bit"])
 def test_products_give_a_token_the_same_bits_among_any_number(randn, half, layout):
     from ops.kernels.linear import gated_linear, linear, write_logits

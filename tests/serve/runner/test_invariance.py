@@ -9,6 +9,7 @@ from model.errors import ModelError
 from ops import dispatch, linear
 from serve.plan import StepCosts
 from serve.request import Sampling
+from serve.runner import build
 from serve.runner.warmup import Trials
 from tests.conftest import HAS_GPU
 from tests.drafter import ScriptedDrafter
@@ -128,7 +129,7 @@ def test_the_interpreted_kernels_keep_the_bits(
 
 
 @pytest.mark.gpu
-def test_two_hundred_requests_at_real_width(device, tmp_path, random_widths):
+def test_two_hundred_requests_at_real_width(device, tmp_path, random_widths, monkeypatch):
     reference = save_model(tmp_path, "qwen2", "cuda", torch.bfloat16, **WIDE)
     vocab_size = WIDE["vocab_size"]
     requests = make_requests(200, vocab_size, longest=3000, most_tokens=40)
@@ -140,6 +141,7 @@ def test_two_hundred_requests_at_real_width(device, tmp_path, random_widths):
 
     assert bits(run(make_engine(speculative_algorithm="NGRAM", **ON), requests)) == bits(alone)
     assert max(worst_error(reference, reply) for reply in alone[:20]) < 0.5
+    monkeypatch.setattr(build, "load_chunk_attention", lambda *_: None)  # minutes to compile
     usual = make_engine()
     assert bits(run(usual, requests)) != bits(run(usual, requests, seed=1))
 
