@@ -1,7 +1,7 @@
 """Outputs on their way from the scheduler to the clients."""
 
 import asyncio
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable
 
 from serve.request import Output, Request
@@ -18,34 +18,40 @@ class Outbox:
     """
 
     def __init__(self) -> None:
-        self._pending: OrderedDict[Request, tuple[int, Output]] = OrderedDict()  # with its step
+        self._pending: dict[Request, Output] = {}
+        self._slices: deque[tuple[int, list[Request]]] = deque()  # of those, each with its step
         self._num_steps = 0
 
     def post(self, outputs: list[tuple[Request, Output]]) -> None:
         self._num_steps += 1
-        if outputs and not self._pending:
-            asyncio.get_running_loop().call_soon(self._deliver_slice)
+        new = []
         for request, output in outputs:
-            _, earlier = self._pending.setdefault(request, (self._num_steps, output))
-            if earlier is not output:
-                earlier.tokens += output.tokens
-                earlier.finish = output.finish
-                if earlier.logprobs is not None:
-                    earlier.logprobs += output.logprobs or []
+            earlier = self._pending.setdefault(request, output)
+            if earlier is output:
+                new.append(request)
+                continue
+            earlier.tokens += output.tokens
+            earlier.finish = output.finish
+            if earlier.logprobs is not None:
+                earlier.logprobs += output.logprobs or []
+        if new and not self._slices:
+            asyncio.get_running_loop().call_soon(self._deliver_slice)
+        for start in range(0, len(new), SLICE_SIZE):
+            self._slices.append((self._num_steps, new[start : start + SLICE_SIZE]))
 
     async def deliver_until(self, is_due: Callable[[], bool]) -> None:
         """Let deliveries run until none is left, or other work is due and none is overdue."""
         await asyncio.sleep(0)
-        while self._pending and (self._is_overdue() or not is_due()):
+        while self._slices and (self._is_overdue() or not is_due()):
             await asyncio.sleep(0)
 
     def _is_overdue(self) -> bool:
-        step, _ = next(iter(self._pending.values()))
+        step, _ = self._slices[0]
         return self._num_steps - step + 1 >= MAX_LAG_STEPS
 
     def _deliver_slice(self) -> None:
-        if len(self._pending) > SLICE_SIZE:
+        _, requests = self._slices.popleft()
+        if self._slices:
             asyncio.get_running_loop().call_soon(self._deliver_slice)
-        for _ in range(min(len(self._pending), SLICE_SIZE)):
-            request, (_, output) = self._pending.popitem(last=False)
-            request.deliver(output)
+        for request in requests:
+            request.deliver(self._pending.pop(request))

@@ -9,7 +9,7 @@ from serve.grammar.stop_patterns import PatternScanner
 from serve.request import Effort, Logprobs, Output
 from serve.text.detokenizer import Detokenizer
 from serve.text.output import OutputParser
-from serve.text.parts import Part
+from serve.text.parts import Kind, Part
 from serve.text.stops import StopScanner
 from serve.text.tokenizer import Tokenizer
 
@@ -37,7 +37,18 @@ class Usage(Struct):
 
 
 class Choice:
-    """A stream takes a delta after each step, and any other reply one at the end."""
+    """A stream takes a delta after each step, and any other reply one at the end.
+
+    Between two of its tokens a stream falls out of the CPU's cache, so a token costs by the objects
+    that it touches. That is why its path has slots, and few containers.
+    """
+
+    __slots__ = (
+        *("_detokenizer", "_keeps_stop", "_num_chars", "_parser", "_scanner", "_scores", "_text"),
+        *("_tokens", "effort", "finish_reason", "frame", "frame_kind", "has_news", "index"),
+        *("is_retired", "matched_stop", "num_cached_tokens", "num_reasoning_tokens", "num_tokens"),
+        *("owes_prompt", "prompt", "prompt_logprobs"),
+    )
 
     def __init__(self, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
         self.index = index
@@ -50,6 +61,9 @@ class Choice:
         self.effort: Effort | None = None
         self.prompt_logprobs: Sequence[Logprobs] = ()
         self.has_news = False
+        self.is_retired = False  # its request has left the engine
+        self.frame = b""  # the reply's template for an event that has only text
+        self.frame_kind: Kind | None = None  # of the part with that text, if the output is parsed
         self.owes_prompt = bool(prompt.echo or prompt.num_scored)  # until a stream has rendered it
         markers = job.syntax.markers if job.syntax else ()
         self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, markers)
@@ -59,13 +73,13 @@ class Choice:
             self._scanner = PatternScanner(job.stops, job.stop_patterns)
         self._keeps_stop = job.keeps_stop
         self._num_chars = len(prompt.echo.text) if prompt.echo else 0
-        self._pieces: list[str] = []
-        self._tokens: list[int] = []
+        self._text = ""
+        self._tokens: list[int] | None = None
         self._scores: list[Scored] | None = None if prompt.sampling.top_logprobs is None else []
 
     @property
     def num_untaken(self) -> int:
-        return len(self._tokens)
+        return len(self._tokens or ())
 
     def add(self, output: Output) -> None:
         """Take in a step's tokens, up to the one that completes a stop string or the only call."""
@@ -75,6 +89,8 @@ class Choice:
             self.prompt_logprobs = output.prompt_logprobs or ()
         finish = output.finish
         stop_token = output.tokens[-1] if finish and finish.reason == "stop" else None
+        if self._tokens is None:
+            self._tokens = []
         for position, token in enumerate(output.tokens):
             self.num_tokens += 1
             self._tokens.append(token)
@@ -91,11 +107,11 @@ class Choice:
                 if self._parser:
                     self._parse(self._parser, self._held_text)
                 else:
-                    self._pieces.append(self._held_text)
+                    self._text += self._held_text
 
     def take(self) -> Delta:
-        delta = Delta("".join(self._pieces), self._tokens, self._scores)
-        self._pieces, self._tokens, self.has_news = [], [], False
+        delta = Delta(self._text, self._tokens or [], self._scores)
+        self._text, self._tokens, self.has_news = "", None, False
         if self._scores is not None:
             self._scores = []
         if self._parser:
@@ -121,7 +137,9 @@ class Choice:
         if self._parser:
             self._parse(self._parser, text)
         else:
-            self._pieces.append(text)
+            earlier, self._text = self._text, ""  # with no other reference, it grows in place
+            earlier += text
+            self._text = earlier
 
     def _parse(self, parser: OutputParser, text: str) -> None:
         was_reasoning = parser.is_reasoning

@@ -71,6 +71,11 @@ class EventStream:
     While the socket is full, news stays in the choices, and later goes out as one event for each.
     """
 
+    __slots__ = (
+        *("_catching_up", "_generation", "_is_chunked", "_protocol", "_reply", "_request"),
+        *("_threads", "_transport"),
+    )
+
     def __init__(
         self, request: web.Request, generation: Generation, reply: Reply, threads: Executor
     ) -> None:

@@ -27,6 +27,8 @@ class Generation:
     Any thread may make one. All else belongs to the loop.
     """
 
+    __slots__ = ("_ended", "_engine", "_error", "_running", "_stats", "choices", "job", "on_news")
+
     def __init__(self, model: ServedModel, job: Job, stats: RequestStats | None = None) -> None:
         prompts = (prompt for prompt in job.prompts for _ in range(job.n))
         self.choices = [Choice(i, prompt, job, model.tokenizer) for i, prompt in enumerate(prompts)]
@@ -68,7 +70,7 @@ class Generation:
         return Request(
             prompt.tokens,
             rules.adapt(prompt.sampling) if rules else prompt.sampling,
-            partial(self._deliver, choice),
+            partial(Generation._deliver, self, choice),
             choice.index % job.n,
             job.rids[choice.index] if job.rids else (),
             job.priority,
@@ -77,7 +79,7 @@ class Generation:
         )
 
     def _deliver(self, choice: Choice, output: Output) -> None:
-        if choice not in self._running:
+        if choice.is_retired:
             return
         if output.finish and output.finish.reason in FAILURE_STATUS:
             self._fail(ApiError(FAILURE_STATUS[output.finish.reason], output.finish.message))
@@ -110,6 +112,7 @@ class Generation:
         self._ended.set()
 
     def _retire(self, choice: Choice) -> None:
+        choice.is_retired = True
         stats = self._stats
         stats.num_requests += 1
         stats.num_prompt_tokens += len(choice.prompt.tokens)

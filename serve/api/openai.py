@@ -18,7 +18,7 @@ from serve.api.sampling import Rid, SamplingFields
 from serve.api.served import ServedModel
 from serve.api.structure import ResponseFormat
 from serve.text.chat import Json
-from serve.text.parts import Kind, Part
+from serve.text.parts import Part
 from serve.text.tokenizer import Tokenizer
 
 MIN_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
@@ -96,13 +96,6 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
-class Frame(Struct, gc=False):
-    """What a choice's events have in common, while they differ only in their text."""
-
-    sides: tuple[bytes, bytes]  # before and after the text
-    kind: Kind | None  # of the part that has the text, if the output is parsed
-
-
 class OpenAiReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -124,7 +117,6 @@ class OpenAiReply(ABC):
             "model": model.name,
         }
         self._started: set[Choice] = set()
-        self._frames: dict[Choice, Frame] = {}
 
     @abstractmethod
     def _render_text(self, text: str, is_first: bool) -> Json:
@@ -140,17 +132,16 @@ class OpenAiReply(ABC):
 
     def event(self, choice: Choice) -> bytes:
         delta = choice.take()
-        frame = self._frames.get(choice)
-        if frame and not choice.finish_reason:
+        if choice.frame and not choice.finish_reason:
             if not delta.parts:
-                return encode(delta.text).join(frame.sides) if delta.text else b""
-            if len(delta.parts) == 1 and delta.parts[0].kind == frame.kind:
-                return encode(delta.parts[0].text).join(frame.sides)
+                return choice.frame % encode(delta.text) if delta.text else b""
+            if len(delta.parts) == 1 and delta.parts[0].kind == choice.frame_kind:
+                return choice.frame % encode(delta.parts[0].text)
         event = self._render_event(choice, delta)
         self._started.add(choice)
         has_extras = self._has_token_ids or self._options.continuous_usage_stats
         if not (choice.finish_reason or has_extras) and delta.scores is None:
-            self._frames[choice] = self._make_frame(choice, delta)
+            self._set_frame(choice, delta)
         return event
 
     def closing(self, choices: Sequence[Choice], error: ApiError | None) -> bytes:
@@ -161,12 +152,13 @@ class OpenAiReply(ABC):
             last = data_event(self._header | {"choices": [], "usage": _render_usage(choices)})
         return last + DONE
 
-    def _make_frame(self, choice: Choice, last: Delta) -> Frame:
-        """For the events that go on as `last` has ended."""
-        kind = last.parts[-1].next_kind if last.parts else None
+    def _set_frame(self, choice: Choice, last: Delta) -> None:
+        """For the events that go on as `last` has ended, and so differ only in their text."""
+        kind = choice.frame_kind = last.parts[-1].next_kind if last.parts else None
         sample = Delta(PLACEHOLDER, [], None, [Part(kind, PLACEHOLDER)] if kind else ())
-        before, _, after = self._render_event(choice, sample).rpartition(encode(PLACEHOLDER))
-        return Frame((before, after), kind)
+        event = self._render_event(choice, sample).replace(b"%", b"%%")
+        before, _, after = event.rpartition(encode(PLACEHOLDER))
+        choice.frame = before + b"%b" + after
 
     def _render_event(self, choice: Choice, delta: Delta) -> bytes:
         chunk = self._header | {"choices": [self._render_choice(choice, delta)]}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -164,6 +165,12 @@ def _resolve_stop_tokens(
         raise BadField("stop_token_ids", f"with the model's EOS ids, exceed {MAX_STOP_TOKENS}")
     if fields.min_tokens and len(tokens) == vocab_size:
         raise BadField("stop_token_ids", "leave no token with which to reach min_tokens")
+    return _share(tokens)
+
+
+@lru_cache(16)
+def _share(tokens: frozenset[int]) -> frozenset[int]:
+    """Every token is looked up in its request's set. One set for all stays in the CPU's cache."""
     return tokens
 
 

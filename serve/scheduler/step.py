@@ -67,9 +67,11 @@ class Step:
 
     def to_plan(self) -> StepPlan:
         num_sampling = len(self.seats) - bool(self.unfinished_end)
-        for index, seat in enumerate(self.seats[:num_sampling]):
-            if seat.is_constrained and (constraint := seat.sequence.constraint):
-                self.constrained.append((index, constraint))
+        self.constrained = [
+            (index, constraint)
+            for index, seat in enumerate(self.seats[:num_sampling])
+            if seat.is_constrained and (constraint := seat.sequence.constraint)
+        ]
         return StepPlan(
             Kind.STEP,
             num_streams=self.num_streams,
@@ -78,7 +80,7 @@ class Step:
             admissions=self.admissions.settings,
             biases=self.admissions.biases,
             pages=np.array(self._pages, np.int32).T.ravel().view(PAGE),
-            rows=np.array(self._rows, np.int32).view(ROW),
+            rows=np.fromiter(self._rows, np.int32, len(self._rows)).view(ROW),
             scores=np.array(self._scores, SCORE),
             tokens=np.array(self._tokens, np.int32),
         )

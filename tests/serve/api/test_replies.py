@@ -191,3 +191,10 @@ def test_a_fault_in_rendering_ends_only_that_request(server):
     assert server.complete(logprobs=1, stream=True).events[-1]["error"]["code"] == 500
     assert server.complete(logprobs=1).json["code"] == 500
     server.assert_unharmed()
+
+
+def test_a_percent_sign_in_a_name_or_the_text_streams_as_it_is(server):
+    num_tokens = len(server.say("one 100%b two %% three"))
+    events = server.complete(stream=True, rid="5%s", max_tokens=num_tokens).events
+    assert {event["id"] for event in events} == {"5%s"}
+    assert "".join(event["choices"][0]["text"] for event in events) == "one 100%b two %% three"
