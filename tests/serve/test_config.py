@@ -6,8 +6,22 @@ from pathlib import Path
 
 import pytest
 
-from serve.config import OPTIONS, Config, flag_of, parse_config, public_settings
+from model.quantization import METHODS
+from serve.config import (
+    DRAFTERS,
+    OPTIONS,
+    QUANTIZATIONS,
+    REASONING_PARSERS,
+    TOOL_CALL_PARSERS,
+    Config,
+    flag_of,
+    parse_config,
+    public_settings,
+)
 from serve.foreign_flags import HINTS, MISSING_FEATURES
+from serve.runner.drafters.recipes import RECIPES
+from serve.text.reasoning import REASONING_FORMATS
+from serve.text.tools.formats import TOOL_FORMATS
 
 ROOT = Path(__file__).parents[2]
 
@@ -127,3 +141,16 @@ def test_every_option_is_documented():
     documented = set(re.findall(r"`(--[\w-]+)", (ROOT / "docs/options.md").read_text()))
     assert {flag_of(option.name) for option in OPTIONS} <= documented
     assert {flag for row in (*HINTS, *MISSING_FEATURES) for flag in row.flags.split()} <= documented
+
+
+def test_the_flags_name_what_the_tables_have():
+    """The names are listed apart, so that reading the flags imports no large library."""
+    assert {*TOOL_CALL_PARSERS} == {*TOOL_FORMATS}
+    assert {*REASONING_PARSERS} == {*REASONING_FORMATS}
+    assert {*DRAFTERS} == {*RECIPES, "NONE"}
+    assert {name.removesuffix("_marlin") for name in QUANTIZATIONS} == {*METHODS}
+
+
+def test_a_random_seed_is_reported_as_unused_in_deterministic_inference():
+    (notice,) = parse_config(["--enable-deterministic-inference", "--random-seed=1"]).notices
+    assert notice.startswith("--random-seed is not needed")
