@@ -272,6 +272,7 @@ def test_steps_without_progress_are_a_stall(launch, command, fault, rank, blame)
     assert reply.result().status == 500
 
 
+@slow
 def test_an_idle_server_rests_and_wakes_quickly(launch):
     dist_timeout_s = 6
     server = launch("--dist-timeout", dist_timeout_s, "--watchdog-timeout", 4)

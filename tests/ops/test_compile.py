@@ -3,21 +3,28 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+SHARED_KIB = {80: 163, 89: 99, 90: 227}
 
 
 @pytest.mark.parametrize("every_product", ["0", pytest.param("1", marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("arch", "shared_kib"), [(80, 163), (89, 99), (90, 227)])
-def test_every_kernel_compiles_and_fits_shared_memory(arch, shared_kib, every_product):
+def test_every_kernel_compiles_and_fits_shared_memory(every_product):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.ops.compile_kernels", str(arch)]
-    env = os.environ | {"TRITON_INTERPRET": "0", "COMPILE_EVERY_PRODUCT": every_product}
-    kernels = json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+
+    def compile_for(arch):
+        command = [sys.executable, "-m", "tests.ops.compile_kernels", str(arch)]
+        env = os.environ | {"TRITON_INTERPRET": "0", "COMPILE_EVERY_PRODUCT": every_product}
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
+
+    with ThreadPoolExecutor() as threads:
+        compiled = list(threads.map(compile_for, SHARED_KIB))
 
     source = "".join(path.read_text() for path in (ROOT / "ops/kernels").glob("*.py"))
-    assert {name for name, _ in kernels} == set(re.findall(r"launch\(\s*(_\w+)", source))
-    assert [kernel for kernel in kernels if kernel[1] > shared_kib * 1024] == []
+    for (arch, shared_kib), kernels in zip(SHARED_KIB.items(), compiled, strict=True):
+        assert {name for name, _ in kernels} == set(re.findall(r"launch\(\s*(_\w+)", source))
+        assert [kernel for kernel in kernels if kernel[1] > shared_kib * 1024] == [], arch
