@@ -52,9 +52,8 @@ class Experts:
         shared: SharedExpert | None = None,
     ) -> None:
         experts, team = shard.experts(num_experts, ep_size)
-        share = team.split(width, weights.alignment if weights.quantization else ALIGNMENT)[
-            team.rank
-        ]
+        alignment = weights.alignment if weights.quantization else ALIGNMENT
+        share = team.split(width, alignment)[team.rank]
         self._gate_up = weights.declare_experts(
             [
                 [

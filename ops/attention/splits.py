@@ -51,11 +51,10 @@ def split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> list[Int
     for tiles in layers:
         num_splits = _count_splits(tiles.first_key, tiles.end_key)
         num_folded = np.where(num_parts[tiles.start] == 0, np.minimum(num_splits, most), 1)
-        counts = 1 + num_splits - num_folded
-        tile, part = expand(counts)
+        tile, part = expand(1 + num_splits - num_folded)
         ends = tiles.first_key[tile] + (num_folded[tile] + part) * SPLIT_KEYS
         firsts = np.where(part > 0, ends - SPLIT_KEYS, tiles.first_key[tile])
-        items.append(work.make_items(tiles, counts, firsts, ends, num_parts))
+        items.append(work.make_items(tiles, tile, part, firsts, ends, num_parts))
     return items
 
 

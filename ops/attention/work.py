@@ -109,18 +109,19 @@ def split_keys(layers: list[Tiles], tiling: Tiling, num_parts: Ints) -> list[Int
         tile, part = expand(counts)
         size = align_keys(-(-num_keys // counts))[tile]
         firsts = tiles.first_key[tile] + part * size
-        items.append(make_items(tiles, counts, firsts, firsts + size, num_parts))
+        items.append(make_items(tiles, tile, part, firsts, firsts + size, num_parts))
     return items
 
 
-def make_items(tiles: Tiles, counts: Ints, firsts: Ints, ends: Ints, num_parts: Ints) -> Ints:
-    """[ITEM_SIZE, num_items]: `counts` for each tile, also added to its tokens' `num_parts`."""
-    tile, part = expand(counts)
+def make_items(
+    tiles: Tiles, tile: Ints, part: Ints, firsts: Ints, ends: Ints, num_parts: Ints
+) -> Ints:
+    """[ITEM_SIZE, num_items], each a `part` of a `tile`. Adds them to its tokens' `num_parts`."""
     columns = np.array([*tiles, num_parts[tiles.start]], np.int32)[:, tile]
     columns[3], columns[4] = firsts, np.minimum(columns[4], ends)
     columns[5] += part
-    tile, offset = expand(tiles.width)
-    num_parts[tiles.start[tile] + offset] += counts[tile]
+    owner, offset = expand(tiles.width)
+    num_parts[tiles.start[owner] + offset] += np.bincount(tile)[owner]
     return columns
 
 

@@ -88,11 +88,8 @@ class SamplingFields(Struct, kw_only=True):
     @property
     def salt(self) -> str:
         """Only requests with the same one share what is cached of their prompts."""
-        return (
-            repr((self.cache_salt or "", self.extra_key or ""))
-            if self.cache_salt or self.extra_key
-            else ""
-        )
+        salts = self.cache_salt or "", self.extra_key or ""
+        return repr(salts) if any(salts) else ""
 
     @property
     def has_grammar(self) -> bool:
