@@ -204,7 +204,7 @@ class Config:
     )
 
     speculative_algorithm: str | None = _speculation(
-        None, DRAFTER, f"{', '.join(DRAFTERS)} (default: NGRAM on the CPU, NONE on a GPU)"
+        None, DRAFTER, f"{', '.join(DRAFTERS)} (default: NGRAM)"
     )
     speculative_draft_model_path: str | None = _speculation(
         None, TEXT, "a folder or a Hub id (default: the model's NextN)", "--speculative-draft-model"

@@ -81,9 +81,10 @@ class Offline:
 
     def __init__(self, folder, device=CPU, recipe=None, shard=None, num_ranks=1, **options):
         defaults = {"dtype": "float32", "max_total_tokens": 4096, "speculative_algorithm": "NONE"}
-        config = self.config = Config(**defaults | options)
         if device.type == "cuda":
             gc.collect()  # an earlier engine's graphs must not be destroyed during a capture
+            defaults["disable_cuda_graph"] = num_ranks > 1  # threads meet outside any graph
+        config = self.config = Config(**defaults | options)
         model = read_model_config(config, folder)
         shared = {"barrier": threading.Barrier(num_ranks), "board": [None] * num_ranks}
         shards = [ThreadShard(rank, num_ranks, **shared) for rank in range(num_ranks)]

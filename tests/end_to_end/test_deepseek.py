@@ -19,7 +19,7 @@ COMMAND = """
 """
 
 
-def serve_a_mixed_load(flags):
+def serve_a_mixed_load(flags, **launch):
     rng, (prefix,) = random.Random(0), random_prompts([70], 24)
     prompts = random_prompts([1, 400, 30, 9, 200, 3], 24) + random_prompts([2, 90, 5], 24, prefix)
     bodies = [
@@ -35,22 +35,35 @@ def serve_a_mixed_load(flags):
         }
         for seed, prompt in enumerate(prompts)
     ]
-    server = Server(*flags, num_ranks=8, port=3000, timeout_s=600)
+    server = Server(*flags, port=3000, timeout_s=600, **launch)
     with server, ThreadPoolExecutor(5) as clients:
         return list(clients.map(lambda body: server.fetch("/generate", body), bodies))
 
 
-@pytest.mark.slow
-def test_eight_ranks_give_the_output_that_they_give_without_speculation(tmp_path):
+def check_that_speculation_changes_nothing(folder, more, **launch):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
-    model = save_model(plain := tmp_path / "plain", "deepseek", vocab_size=24, **heads)
-    NextN(tmp_path / "plain-draft", model, plain)
-    quantize_folder(plain, tmp_path / "model", *FORMATS["fp8-block"])
-    quantize_folder(tmp_path / "plain-draft", tmp_path / "draft", *FORMATS["fp8-block"])
-    flags = COMMAND.format(model=tmp_path / "model", draft=tmp_path / "draft").split()
+    model = save_model(plain := folder / "plain", "deepseek", vocab_size=24, **heads)
+    NextN(folder / "plain-draft", model, plain)
+    quantize_folder(plain, folder / "model", *FORMATS["fp8-block"])
+    quantize_folder(folder / "plain-draft", folder / "draft", *FORMATS["fp8-block"])
+    flags = COMMAND.format(model=folder / "model", draft=folder / "draft").split() + more
 
-    replies = serve_a_mixed_load(flags)
+    replies = serve_a_mixed_load(flags, **launch)
 
-    expected = serve_a_mixed_load([*flags, "--speculative-algorithm", "NONE"])
+    expected = serve_a_mixed_load([*flags, "--speculative-algorithm", "NONE"], **launch)
     assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
     assert sum(reply["meta_info"]["spec_num_correct_drafts"] for reply in replies) > 0
+
+
+@pytest.mark.slow
+def test_eight_ranks_give_the_output_that_they_give_without_speculation(tmp_path):
+    check_that_speculation_changes_nothing(tmp_path, [], num_ranks=8)
+
+
+@pytest.mark.gpu
+def test_so_do_two_over_nccl_with_graphs(tmp_path):
+    more = "--tp 2 --dtype float32 --max-total-tokens 4096 --chunked-prefill-size 64"
+    more += " --max-running-requests 8 --cuda-graph-bs 1 8"
+    check_that_speculation_changes_nothing(
+        tmp_path, more.split(), num_ranks=2, module="tests.end_to_end.one_card"
+    )

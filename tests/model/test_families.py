@@ -11,8 +11,9 @@ from tests.offline import Offline, greedy, random_prompts
 MIXTURES = ["qwen3-moe", "mixtral", "deepseek", "deepseek-plain-queries"]
 
 
-def generate_with_chunks_and_cache_hits(folder, **options):
-    engine = Offline(folder, chunked_prefill_size=23, page_size=4, **options)
+def generate_with_chunks_and_cache_hits(folder, device, **options):
+    sizes = {"chunked_prefill_size": 23, "page_size": 4, "max_running_requests": 8}
+    engine = Offline(folder, device, **sizes, **options)
     (prefix,) = random_prompts([70], seed=1)
     prompts = random_prompts([1, 150]) + random_prompts([3, 40, 90], prefix=prefix)
     replies = engine.generate(prompts, greedy(12))
@@ -21,16 +22,16 @@ def generate_with_chunks_and_cache_hits(folder, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_matches_transformers_with_chunks_and_cache_hits(family, tmp_path):
+def test_matches_transformers_with_chunks_and_cache_hits(family, tmp_path, device):
     reference = save_model(tmp_path, family)
 
-    engine, replies = generate_with_chunks_and_cache_hits(tmp_path)
+    engine, replies = generate_with_chunks_and_cache_hits(tmp_path, device)
 
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
     (last,) = engine.generate([replies[-1].prompt], greedy(1))
     expected = reference_logprobs(reference, last.prompt, last.tokens)
     torch.testing.assert_close(
-        engine.runner.sampler.logits[:1].log_softmax(1), expected, atol=2e-4, rtol=0
+        engine.runner.sampler.logits[:1].log_softmax(1).cpu(), expected, atol=2e-4, rtol=0
     )
 
 
@@ -38,17 +39,18 @@ def test_matches_transformers_with_chunks_and_cache_hits(family, tmp_path):
 @pytest.mark.parametrize(
     ("num_ranks", "ep_size"), [(2, 1), (2, 2), pytest.param(5, 2, marks=pytest.mark.slow)]
 )
-def test_experts_on_several_ranks(tmp_path, family, num_ranks, ep_size):
+def test_experts_on_several_ranks(tmp_path, device, family, num_ranks, ep_size):
     reference = save_model(tmp_path, family)
-    _, replies = generate_with_chunks_and_cache_hits(tmp_path, num_ranks=num_ranks, ep_size=ep_size)
+    ranks = {"num_ranks": num_ranks, "ep_size": ep_size}
+    _, replies = generate_with_chunks_and_cache_hits(tmp_path, device, **ranks)
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
 
 
 @pytest.mark.parametrize("family", ["phi", "gemma3", "qwen2-moe"])
 @pytest.mark.parametrize("num_ranks", [2, pytest.param(5, marks=pytest.mark.slow)])
-def test_transformers_layers_on_several_ranks(tmp_path, family, num_ranks):
+def test_transformers_layers_on_several_ranks(tmp_path, device, family, num_ranks):
     reference = save_model(tmp_path, family)
-    _, replies = generate_with_chunks_and_cache_hits(tmp_path, num_ranks=num_ranks)
+    _, replies = generate_with_chunks_and_cache_hits(tmp_path, device, num_ranks=num_ranks)
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
 
 
@@ -80,10 +82,11 @@ def test_a_tap_gets_the_stream_that_enters_its_layer(tmp_path, monkeypatch, fami
 
 
 @pytest.mark.parametrize("family", ["qwen2", "deepseek", "phi"])
-def test_bfloat16_is_close(tmp_path, family):
+def test_bfloat16_is_close(tmp_path, device, family):
     fields = {"first_k_dense_replace": 2} if family == "deepseek" else {}  # no choices to flip
     reference = save_model(tmp_path, family, dtype=torch.bfloat16, **fields)
-    replies = Offline(tmp_path, dtype="bfloat16").generate(random_prompts([5, 60]), greedy(8))
+    engine = Offline(tmp_path, device, dtype="bfloat16")
+    replies = engine.generate(random_prompts([5, 60]), greedy(8))
     assert max(worst_error(reference, reply) for reply in replies) < 0.25
 
 

@@ -8,7 +8,7 @@ from tests.drafter import ScriptedDrafter
 from tests.models import save_model, worst_error
 from tests.offline import Offline, greedy, random_prompts
 
-FP8 = {"kv_cache_dtype": "fp8_e4m3", "page_size": 4}
+FP8 = {"kv_cache_dtype": "fp8_e4m3", "page_size": 4, "max_running_requests": 2}
 
 
 def round_what_is_cached(reference, monkeypatch):
@@ -23,13 +23,15 @@ def round_what_is_cached(reference, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "deepseek"])
-def test_it_is_the_model_with_its_cache_rounded(tmp_path, monkeypatch, random_widths, family):
+def test_it_is_the_model_with_its_cache_rounded(
+    tmp_path, device, monkeypatch, random_widths, family
+):
     """With one layer, so that a value which rounds the other way does not spread."""
     reference = save_model(tmp_path, family, num_hidden_layers=1)
     prompts = random_prompts([3, 50])
     plain = Offline(tmp_path, **FP8).generate(prompts, greedy(12))
     recipe = ScriptedDrafter.recipe([reply.prompt + reply.tokens for reply in plain], 320)
-    engine = Offline(tmp_path, recipe=recipe, chunked_prefill_size=23, **FP8)
+    engine = Offline(tmp_path, device, recipe, chunked_prefill_size=23, **FP8)
 
     replies = engine.generate(prompts, greedy(12))
 

@@ -75,42 +75,42 @@ def test_any_slices_load_exactly_and_load_again(name, tmp_path, monkeypatch):
         assert name == AT_LOAD or plain.equal(expected)
 
 
-def worst_error_on_ranks(name, folder, family, options=None, **fields):
+def worst_error_on_ranks(name, folder, device, family, **fields):
     """On one rank and on three."""
     plain, small = folder / "plain", folder / "small"
     save_model(plain, family, **fields)
+    options = {"chunked_prefill_size": 14, "max_running_requests": 2}
     if name == AT_LOAD:
         shutil.copytree(plain, small)
-        options = {"quantization": "fp8", **(options or {})}
+        options["quantization"] = "fp8"
     packed = folder / "unused" if name == AT_LOAD else small
     quantize_folder(plain, packed, *FORMATS["fp8-block" if name == AT_LOAD else name])
     reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
-    engines = (Offline(small, num_ranks=count, **options or {}) for count in (1, 3))
+    engines = (Offline(small, device, num_ranks=count, **options) for count in (1, 3))
     replies = [engine.generate(random_prompts([12]), greedy(2))[0] for engine in engines]
     shutil.rmtree(folder)
     return max(worst_error(reference, reply) for reply in replies)
 
 
 @pytest.mark.parametrize("name", [*FORMATS, AT_LOAD])
-def test_a_model_matches_its_dequantized_reference(name, tmp_path):
+def test_a_model_matches_its_dequantized_reference(name, tmp_path, device):
     """Heads of 24 put the ranks' edges inside blocks."""
-    assert worst_error_on_ranks(name, tmp_path, "llama-biases", hidden_size=144) < 2e-4
+    assert worst_error_on_ranks(name, tmp_path, device, "llama-biases", hidden_size=144) < 2e-4
 
 
 @pytest.mark.parametrize(
     ("family", "name"),
     [("deepseek", "fp8-block"), ("qwen3-moe", "gptq-v2-reordered"), ("mixtral", "awq")],
 )
-def test_a_mixture_matches_its_dequantized_reference(family, name, tmp_path):
-    assert worst_error_on_ranks(name, tmp_path, family) < 2e-4
+def test_a_mixture_matches_its_dequantized_reference(family, name, tmp_path, device):
+    assert worst_error_on_ranks(name, tmp_path, device, family) < 2e-4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*FORMATS, AT_LOAD])
-def test_a_layer_of_qwen_7b_matches_its_dequantized_reference(name, tmp_path):
+def test_a_layer_of_qwen_7b_matches_its_dequantized_reference(name, tmp_path, device):
     fields = WIDE | {"num_hidden_layers": 1, "vocab_size": 320, "dtype": torch.bfloat16}
-    options = {"chunked_prefill_size": 16, "max_running_requests": 2}
-    assert worst_error_on_ranks(name, tmp_path, "qwen2", options, **fields) < 5e-4
+    assert worst_error_on_ranks(name, tmp_path, device, "qwen2", **fields) < 5e-4
 
 
 def test_the_kernels_read_what_was_loaded(kernel_device, monkeypatch, tmp_path):

@@ -48,8 +48,7 @@ class Setting(NamedTuple):
 
 def choose_recipe(setting: Setting) -> Recipe:
     config = setting.config
-    default = "NGRAM" if setting.weights.device.type == "cpu" else "NONE"
-    algorithm = config.speculative_algorithm or default
+    algorithm = config.speculative_algorithm or "NGRAM"
     if config.speculative_draft_model_path and not config.speculative_algorithm:
         raise ModelError("--speculative-draft-model-path needs a --speculative-algorithm")
     if algorithm == "NONE":
