@@ -98,7 +98,7 @@ class QuantizedTarget(NamedTuple):
         return (partial(copy, part) for part in _cut_rows(self.piece, CONVERTED_WEIGHTS, block[0]))
 
     def randomize(self, generator: Generator) -> None:
-        values, scales, groups, _ = self.matrix
+        values, scales, groups, *_ = self.matrix
         if self.matrix.is_4_bit:
             values.random_(generator=generator)
             # The values' mean is 7.5, and so is that of the zero points.

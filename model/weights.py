@@ -13,7 +13,7 @@ from model.quantization.format import Format, Quantization, count_runs
 from model.quantization.parts import fit_block
 from model.sharding import ALIGNMENT
 from model.targets import PlainTarget, QuantizedTarget, name_module, select_rows
-from ops.quantized import FP8, Matrix, Quantized, select_expert
+from ops.quantized import FP8, Matrix, Quantized, can_round_inputs, select_expert
 
 NUM_THREADS = 8
 
@@ -111,11 +111,16 @@ class Weights:
         height, width = sum(map(len, shares)), len(columns)
         block = fit_block(stored, shares, columns)
         num_groups = count_runs(slices[0].shape[1] if stored.is_reordered else width, block[1])
+        rounds = stored.rounds_inputs and can_round_inputs(
+            self.device, self._dtype, width, block[1]
+        )
+        scales = empty(torch.float32, num_groups, count_runs(height, block[0]))
         return Quantized(
             empty(torch.uint8, height, width // 2)
             if stored.is_4_bit
             else empty(FP8, height, width),
-            empty(torch.float32, num_groups, count_runs(height, block[0])),
+            scales.mT.contiguous().mT if rounds and block[0] > 1 else scales,  # as cuBLAS has them
             empty(torch.int32, width) if stored.is_reordered else None,
             block,
+            rounds,
         )

@@ -18,13 +18,15 @@ def mix_experts(
     first_expert: int,
     num_experts: int,
     parts: Tensor | None,
+    may_split: bool = False,
     is_invariant: bool = False,
 ) -> Tensor:
-    """The sum of `parts` and each token's experts times their gains, [1, num_tokens, hidden_size].
+    """The sum of `parts` and each token's experts times their gains; in parts, as by `linear`.
 
     `choices`, int32, and `gains`, float32, are [num_tokens, top_k]. `gate_up` is [num_own,
     2 * width, hidden_size] and `down` [num_own, hidden_size, width]: those from `first_expert` on,
-    of the `num_experts` that all ranks have together. A choice of any other adds nothing.
+    of the `num_experts` that all ranks have together. A choice of any other adds nothing, but
+    with `may_split` there is none.
     """
     total = torch.zeros_like(hidden, dtype=torch.float32)
     if parts is not None:

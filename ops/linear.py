@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ops.dispatch import accelerated
-from ops.quantized import Matrix, Quantized, dequantize
+from ops.quantized import Matrix, Quantized, dequantize, round_inputs
 
 INVARIANT_TOKENS = 16  # in each of an invariant product's calls to torch
 
@@ -74,6 +74,7 @@ def sigmoid(values: Tensor) -> Tensor:
 def multiply(hidden: Tensor, weight: Matrix, bias: Tensor | None, is_invariant: bool) -> Tensor:
     """For float32, torch would choose MKL, which is half as fast as oneDNN on AMD's processors."""
     if isinstance(weight, Quantized):
+        hidden = round_inputs(hidden) if weight.rounds_inputs else hidden
         weight = dequantize(weight).to(hidden.dtype)
     if is_invariant:
         return _in_equal_calls(lambda own: multiply(own, weight, bias, False), hidden)

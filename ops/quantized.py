@@ -1,13 +1,19 @@
 """The two layouts in which quantized weights are held, FP8 and 4-bit."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ops import dispatch
+
 FP8 = torch.float8_e4m3fn
 ALL_INPUTS = 2**30  # the width of a block that spans its rows, however long they are
 NIBBLE = 0xF
+INPUT_GROUP = 128  # a token's inputs that share a scale when they are rounded to FP8
+EXPONENT_BITS, MIN_POWER = 0x7F800000, 2.0**-100
+ROUNDED_POWER = 128  # a group's largest value is scaled to between this and twice this
 
 
 class Quantized(NamedTuple):
@@ -22,6 +28,7 @@ class Quantized(NamedTuple):
     scales: Tensor  # float32 [num_groups, ceil(num_outputs / block[0])]
     groups: Tensor | None  # int32 [num_inputs], each input's group, where groups are not runs
     block: tuple[int, int]  # outputs and inputs
+    rounds_inputs: bool = False  # to FP8, so that its products run on the FP8 tensor cores
 
     @property
     def is_4_bit(self) -> bool:
@@ -39,10 +46,28 @@ Matrix = Tensor | Quantized
 def select_expert(matrices: Matrix, expert: int) -> Matrix:
     if isinstance(matrices, Tensor):
         return matrices[expert]
-    values, scales, groups, block = matrices
+    values, scales, groups, *layout = matrices
     return Quantized(
-        values[expert], scales[expert], None if groups is None else groups[expert], block
+        values[expert], scales[expert], None if groups is None else groups[expert], *layout
     )
+
+
+def can_round_inputs(
+    device: torch.device, dtype: torch.dtype, num_inputs: int, block_width: int
+) -> bool:
+    if not dispatch.uses_kernels(device) or dtype.itemsize != 2:
+        return False
+    from ops.kernels import chip
+
+    return chip.current_chip().is_hopper and math.gcd(num_inputs, block_width) % INPUT_GROUP == 0
+
+
+def round_inputs(hidden: Tensor) -> Tensor:
+    """To FP8 and back. Each group's scale is a power of two, so scaling rounds nothing."""
+    groups = hidden.float().unflatten(-1, (-1, INPUT_GROUP))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=MIN_POWER)
+    scales = (largest.view(torch.int32) & EXPONENT_BITS).view(torch.float32) / ROUNDED_POWER
+    return ((groups / scales).to(FP8).float() * scales).flatten(-2).to(hidden.dtype)
 
 
 def pack_4_bit(
@@ -59,7 +84,7 @@ def pack_scales(scales: Tensor, zeros: Tensor) -> Tensor:
 
 def dequantize(matrix: Quantized) -> Tensor:
     """[num_outputs, num_inputs] float32."""
-    values, scales, groups, (height, width) = matrix
+    values, scales, groups, (height, width), _ = matrix
     num_outputs, num_inputs = matrix.shape
     if groups is None:
         groups = torch.arange(num_inputs, device=values.device) // width

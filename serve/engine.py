@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 import random
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -54,6 +55,7 @@ class Engine:
         self._is_draining = False
         self._is_paused = False
         self._updates: deque[Update] = deque()
+        self._step_start_s = 0.0  # when the last result came in
         self._expects_follow_up = False
 
     @property
@@ -148,7 +150,7 @@ class Engine:
         return masks
 
     def commit(self, result: StepResult) -> None:
-        num_running = self.scheduler.num_running
+        num_running, self._step_start_s = self.scheduler.num_running, time.monotonic()
         self.outbox.post(self.scheduler.commit(result))
         self._expects_follow_up = self.scheduler.num_running < num_running
 
@@ -157,7 +159,8 @@ class Engine:
 
         Its next prompt then joins the next step, and not the one after it.
         """
-        linger_ms = int(min(self.scheduler.least_step_ms - PLANNING_MS, MAX_LINGER_MS))
+        spent_ms = 1000 * (time.monotonic() - self._step_start_s)
+        linger_ms = int(min(self.scheduler.least_step_ms - spent_ms - PLANNING_MS, MAX_LINGER_MS))
         if self._expects_follow_up and linger_ms > 1 and not self.scheduler.has_prompts:
             self._has_work.clear()
             with suppress(TimeoutError):

@@ -55,12 +55,17 @@ def pack_gptq(weight, group_size, desc_act=False, version=1):
     return words | {"scales": scales, "g_idx": groups.int()}, meaning
 
 
+INPUTS = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
+
+
 def compressed(strategy, **more):
     scheme = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": strategy, **more}
     return {
         "quant_method": "compressed-tensors",
         "format": "float-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "weights": scheme, "input_activations": INPUTS}
+        },
         "ignore": ["lm_head"],
     }
 

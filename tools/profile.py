@@ -60,7 +60,7 @@ def attribute(events: list[Any]) -> tuple[Counter[str], Counter[str]]:
     clock = events[0].time_range.start
     for event, following in zip(events, [*events[1:], events[0]], strict=True):
         name = event.name[:48]
-        if name == "_product":
+        if name.endswith("_product"):
             name += f", then {following.name[:24]}"
         start = max(clock, event.time_range.start)
         micros["(idle)"] += start - clock
@@ -75,6 +75,8 @@ def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
     if shape.num_drafts >= capacity.max_width or num_drafts > capacity.max_drafts:
         raise SystemExit(f"the --speculative flags do not allow {shape.num_drafts} drafts each")
     widths = [1 + shape.num_drafts] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
+    if len(widths) > capacity.num_rows:
+        raise SystemExit(f"the step has {len(widths)} rows; raise --max-running-requests")
     plan = trial_plan(capacity, vocab_size, widths, shape.context)
     plan.num_streams, plan.tokens = shape.num_streams, plan.tokens[: shape.chunk]
     runner.launch(plan).wait()

@@ -74,15 +74,14 @@ class Experts:
         self._is_invariant = weights.is_invariant
 
     def __call__(self, hidden: Tensor, choices: Tensor, gains: Tensor) -> Tensor:
-        """[num_tokens, hidden_size] to [1, num_tokens, hidden_size], summed over the ranks.
+        """[num_tokens, hidden_size] to parts as `linear` gives them, summed over the ranks.
 
-        `choices`, int32, and `gains`, float32, are contiguous [num_tokens, top_k]. A choice that
-        names no expert, such as -1, adds nothing and reads no weights.
+        `choices`, int32, and `gains`, float32, are contiguous [num_tokens, top_k].
         """
         parts = self._shared(hidden) if self._shared else None
         own = mix_experts(
             hidden, choices, gains, self._gate_up, self._down, self._first, self._count, parts,
-            self._is_invariant,
+            self._shard.size == 1, self._is_invariant,
         )  # fmt: skip
         return self._shard.all_reduce(own)
 

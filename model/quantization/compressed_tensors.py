@@ -23,6 +23,7 @@ class Scheme(msgspec.Struct):
 class Group(msgspec.Struct):
     targets: list[str]
     weights: Scheme | None = None
+    input_activations: dict[str, Any] | None = None
 
 
 class Sparsity(msgspec.Struct):
@@ -43,7 +44,7 @@ def read_rules(fields: dict[str, Any]) -> list[Rule]:
     if settings.transform_config:
         raise ModelError("compressed-tensors with a transform_config is not supported")
     formats = {
-        target: _choose_format(group.weights)
+        target: _choose_format(group.weights, bool(group.input_activations))
         for group in settings.config_groups.values()
         for target in group.targets
     }
@@ -55,16 +56,16 @@ def read_rules(fields: dict[str, Any]) -> list[Rule]:
     return ignored + [Rule(_compile(target), formats[target]) for target in order]
 
 
-def _choose_format(scheme: Scheme | None) -> Format | None:
+def _choose_format(scheme: Scheme | None, rounds_inputs: bool) -> Format | None:
     if scheme is None:
         return None
     if not scheme.symmetric:
         raise ModelError("compressed-tensors FP8 that is not symmetric is not supported")
     if scheme.strategy != "block":
-        return Fp8(ROW, has_one_scale=scheme.strategy == "tensor")
+        return Fp8(ROW, rounds_inputs=rounds_inputs, has_one_scale=scheme.strategy == "tensor")
     if scheme.block_structure is None:
         raise ModelError("compressed-tensors' block strategy needs a block_structure")
-    return Fp8(scheme.block_structure)
+    return Fp8(scheme.block_structure, rounds_inputs=rounds_inputs)
 
 
 def _compile(target: str) -> re.Pattern[str]:

@@ -4,7 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, NamedTuple
 
 import msgspec
@@ -44,6 +44,7 @@ class Format(ABC):
 
     block: tuple[int, int]  # the outputs and inputs that share a scale
     is_reordered: bool = False  # whether a group's inputs are scattered
+    rounds_inputs: bool = field(default=False, kw_only=True)  # whether it is meant for FP8 inputs
 
     @abstractmethod
     def is_stored(self, module: Module) -> bool:

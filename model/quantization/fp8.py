@@ -1,6 +1,6 @@
 """FP8 values with a scale for each block, as DeepSeek and Qwen publish them, or made at load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -42,6 +42,7 @@ def read_rules(fields: dict[str, Any]) -> list[Rule]:
 class Fp8(Format):
     """`weight` is [outputs, inputs], and its scales [blocks of outputs, blocks of inputs]."""
 
+    rounds_inputs: bool = field(default=True, kw_only=True)
     scale_name: str = "weight_scale"  # a factor, also where it is called an inverse
     has_one_scale: bool = False  # which is then repeated for each row
 
@@ -68,6 +69,7 @@ class Fp8AtLoad(Format):
     """A rank reads the whole of each block that it touches, so all ranks round alike."""
 
     block: tuple[int, int] = (128, 128)
+    rounds_inputs: bool = field(default=True, kw_only=True)
 
     def is_stored(self, module: Module) -> bool:
         return False
@@ -80,6 +82,7 @@ class Fp8AtLoad(Format):
         weights = module.read("weight", rows, columns).float()
         padded = F.pad(weights, (0, -len(columns) % width, 0, -len(rows) % height))
         blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
-        scales = (blocks.abs().amax((1, 3)) / finfo(FP8).max).clamp(min=MIN_SCALE)
+        largest = weights.new_tensor(finfo(FP8).max)  # a GPU would multiply by a number's inverse
+        scales = (blocks.abs().amax((1, 3)) / largest).clamp(min=MIN_SCALE)
         values = (blocks / scales[:, None, :, None]).to(FP8).reshape(padded.shape)
         return Quantized(values[: len(rows), : len(columns)], scales.T, None, self.block)

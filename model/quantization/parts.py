@@ -29,7 +29,7 @@ def read_part(
     is_free = stored.is_reordered or width == ALL_INPUTS
     outer_rows = _widen(rows, height, module.shape[0])
     outer_columns = _widen(columns, 1 if is_free else width, module.shape[1])
-    values, scales, groups, _ = stored.read(module, outer_rows, outer_columns)
+    values, scales, groups, *_ = stored.read(module, outer_rows, outer_columns)
 
     top, left = rows.start - outer_rows.start, columns.start - outer_columns.start
     bottom, right, per_byte = top + len(rows), left + len(columns), 1 + stored.is_4_bit

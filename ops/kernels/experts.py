@@ -1,5 +1,7 @@
 """Experts in four launches: sort the choices by expert, two products, and each token's sum.
 
+A single token needs no sort, and where its result may have parts, no sum.
+
 The grids depend only on the number of tokens. No value is added atomically, so a result does not
 depend on the order in which programs run. No sum is split, so every result is invariant.
 """
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from ops.kernels.chip import admit_next, await_previous, launch
 from ops.kernels.norm import sum_parts
-from ops.kernels.product import Routes, multiply
+from ops.kernels.product import Choices, Routes, is_among, multiply
 from ops.kernels.product_tiles import expert_rows, expert_tile, token_class
 from ops.quantized import Matrix
 
@@ -27,15 +29,26 @@ def mix_experts(
     first_expert: int,
     num_experts: int,
     parts: Tensor | None,
+    may_split: bool = False,
     is_invariant: bool = False,
 ) -> Tensor:
     (num_tokens, top_k), (num_own, hidden_size, width) = choices.shape, down.shape
     choices, num_rows = choices.contiguous(), expert_rows(num_tokens, top_k, num_experts)
-    routes = route(choices, first_expert, num_own, num_rows)
+    is_single = num_tokens == 1
+    routes = (
+        Choices(choices, first_expert)
+        if is_single
+        else route(choices, first_expert, num_own, num_rows)
+    )
     inner, outputs = (hidden.new_empty((choices.numel(), size)) for size in (width, hidden_size))
-    for source, weights, target in ((hidden, gate_up, inner), (inner, down, outputs)):
-        tile = expert_tile(num_rows, weights, hidden.itemsize)
-        multiply(source, weights, None, target, tile, routes)
+    up_tile, down_tile = (
+        expert_tile(num_rows, w, hidden.itemsize, is_single) for w in (gate_up, down)
+    )
+    multiply(hidden, gate_up, None, inner, up_tile, routes)
+    if is_single and may_split and parts is None and not is_invariant:
+        multiply(inner, down, None, outputs, down_tile, Choices(choices, first_expert, gains))
+        return outputs[:, None]
+    multiply(inner, down, None, outputs, down_tile, routes)
     total = hidden.new_empty((1, num_tokens, hidden_size))
     launch(
         _sum_choices, (num_tokens, triton.cdiv(hidden_size, SUM_BLOCK)),
@@ -69,7 +82,7 @@ def _sort_choices(
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, num_pairs, BLOCK):
         chosen = tl.load(choices + first + lanes, first + lanes < num_pairs, -1)
-        earlier += _is_among(chosen, first_expert, expert).to(tl.int32)
+        earlier += is_among(chosen, first_expert, expert).to(tl.int32)
     start = tl.sum(earlier)
     end = start
     for first in range(0, num_pairs, BLOCK):
@@ -95,11 +108,6 @@ def _most_tiles(num_pairs, num_experts, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _is_among(chosen, first, count):
-    return (chosen >= first) & (chosen < first + count)
-
-
-@triton.jit
 def _sum_choices(
     outputs, choices, gains, parts, totals, first_expert, num_own, width,
     TOP_K: tl.constexpr, NUM_PARTS: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -115,7 +123,7 @@ def _sum_choices(
         total = sum_parts(parts + offsets, inside, tl.num_programs(0) * width, NUM_PARTS)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
-        is_own = _is_among(tl.load(choices + pair), first_expert, num_own)
+        is_own = is_among(tl.load(choices + pair), first_expert, num_own)
         output = tl.load(outputs + pair * width + columns, inside & is_own, 0.0)
         total += output.to(tl.float32) * tl.load(gains + pair, is_own, 0.0)
     tl.store(totals + offsets, total, inside)

@@ -1,7 +1,7 @@
 """Products of few tokens, which are bound by reading the weights. cuBLAS does the others.
 
-Quantized weights go to `product` instead, whatever the number of tokens. So do the invariant
-products that cuBLAS would get: both kernels feed the tensor cores the inputs in order.
+Quantized weights go to `product` instead, unless cuBLAS takes them. So do the invariant products
+that cuBLAS would get: both kernels feed the tensor cores the inputs in order.
 """
 
 import torch
@@ -14,9 +14,10 @@ from ops.kernels.activation import silu
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
 from ops.kernels.experts import route
 from ops.kernels.product import multiply, tiled_linear
-from ops.kernels.product_tiles import dense_tile
+from ops.kernels.product_tiles import dense_tile, suits_cublas
+from ops.kernels.rounding import round_inputs
 from ops.kernels.tiles import PRODUCT_HEIGHT, ProductTile, product_tile, splits_in_halves
-from ops.quantized import Matrix, Quantized
+from ops.quantized import Matrix
 
 GATE_BLOCK = 2048
 
@@ -28,36 +29,34 @@ def linear(
     may_split: bool = True,
     is_invariant: bool = False,
 ) -> Tensor:
-    if isinstance(weight, Quantized):
-        return tiled_linear(hidden, weight, bias, False, may_split, is_invariant)
-    if tile := _choose_tile(hidden, len(weight), False, may_split, is_invariant):
+    is_plain = isinstance(weight, Tensor)
+    if is_plain and (tile := _choose_tile(hidden, len(weight), False, may_split, is_invariant)):
         dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
         parts = hidden.new_empty((tile.num_parts, len(hidden), len(weight)), dtype=dtype)
         _multiply(hidden, weight, bias, parts, tile)
         return parts
-    if is_invariant:
-        return tiled_linear(hidden, weight, bias, False, may_split, is_invariant)
-    if may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
+    if is_invariant or not suits_cublas(len(hidden), weight):
+        return tiled_linear(hidden, weight, bias, may_split, is_invariant)
+    if is_plain and may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
         halves = hidden.unflatten(1, (2, -1)).transpose(0, 1)
         return torch.bmm(halves, weight.unflatten(1, (2, -1)).permute(1, 2, 0))
-    return F.linear(hidden, weight, bias)[None]
+    return _multiply_by_cublas(hidden, weight, bias)[None]
 
 
 def gated_linear(
     hidden: Tensor, weight: Matrix, bias: Tensor | None, is_invariant: bool = False
 ) -> Tensor:
-    if isinstance(weight, Quantized):
-        return tiled_linear(hidden, weight, bias, True, False, is_invariant)[0]
-    width = len(weight) // 2
-    tile = _choose_tile(hidden, width, True, False, is_invariant)
-    if is_invariant and not tile:
-        return tiled_linear(hidden, weight, bias, True, False, is_invariant)[0]
+    width = weight.shape[0] // 2
     outputs = hidden.new_empty((len(hidden), width))
-    if tile:
+    if isinstance(weight, Tensor) and (
+        tile := _choose_tile(hidden, width, True, False, is_invariant)
+    ):
         _multiply(hidden, weight, bias, outputs, tile)
+    elif is_invariant or not suits_cublas(len(hidden), weight):
+        multiply(hidden, weight, bias, outputs, dense_tile(len(hidden), weight, hidden.itemsize))
     else:
         grid = len(hidden), triton.cdiv(width, GATE_BLOCK)
-        launch(_gate, grid, F.linear(hidden, weight, bias), outputs, width, GATE_BLOCK)
+        launch(_gate, grid, _multiply_by_cublas(hidden, weight, bias), outputs, width, GATE_BLOCK)
     return outputs
 
 
@@ -88,6 +87,16 @@ def multiply_heads(
     products = inputs.new_empty((num_tokens * num_heads, weights.shape[1]))
     multiply(inputs.flatten(0, 1), weights.contiguous(), None, products, tile, routes)
     outputs.copy_(products.view(outputs.shape))
+
+
+def _multiply_by_cublas(hidden: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Tensor):
+        return F.linear(hidden, weight, bias)
+    values, scales = round_inputs(hidden)
+    outputs = torch._scaled_mm(
+        values, weight.values.T, scales.T, weight.scales, out_dtype=hidden.dtype
+    )[: len(hidden)]
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _choose_tile(

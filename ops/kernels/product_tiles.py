@@ -7,11 +7,12 @@ tokens only through `token_class`, so start-up can compile every variant.
 import math
 from typing import NamedTuple
 
+import torch
 from triton import cdiv, next_power_of_2
 
 from ops.kernels import chip
 from ops.kernels.tiles import MAX_PRODUCT_PARTS, PRODUCT_HEIGHT, count_parts
-from ops.quantized import Matrix, Quantized
+from ops.quantized import INPUT_GROUP, Matrix, Quantized
 
 MANY_TOKENS = 512  # this many or more
 MAX_STAGES = 5
@@ -25,6 +26,7 @@ class Tile(NamedTuple):
     num_parts: int
     num_warps: int
     num_stages: int
+    prefetch_bytes: int = 512  # of each weight row, fetched into L2 during the kernel before
 
 
 def token_class(num_tokens: int) -> int:
@@ -53,6 +55,21 @@ def dense_tile(
     return tile._replace(num_parts=max(num_parts, 1))
 
 
+def suits_cublas(num_tokens: int, weight: Matrix) -> bool:
+    """Of quantized weights it takes only FP8, in whole blocks of 128 and fours of groups."""
+    if not isinstance(weight, Quantized):
+        return True
+    num_outputs, num_inputs = weight.shape
+    is_whole = weight.block == (INPUT_GROUP, INPUT_GROUP) and num_outputs % INPUT_GROUP == 0
+    fits = weight.rounds_inputs and is_whole and num_inputs % (4 * INPUT_GROUP) == 0
+    return fits and num_tokens > 256 and _has_block_scaling()
+
+
+def _has_block_scaling() -> bool:
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return chip.current_chip().is_hopper and cuda >= (12, 9)
+
+
 def expert_rows(num_tokens: int, top_k: int, num_experts: int) -> int:
     """Room for twice an expert's mean load, so that few experts are read a second time."""
     tokens = token_class(num_tokens)
@@ -61,13 +78,15 @@ def expert_rows(num_tokens: int, top_k: int, num_experts: int) -> int:
     return max(min(next_power_of_2(cdiv(2 * tokens * top_k, num_experts)), tokens, 128), 16)
 
 
-def expert_tile(num_rows: int, weights: Matrix, itemsize: int) -> Tile:
+def expert_tile(num_rows: int, weights: Matrix, itemsize: int, is_single: bool) -> Tile:
     return _fit_tile(num_rows, weights, itemsize, num_rows == 128)
 
 
 def _fit_tile(num_rows: int, weight: Matrix, itemsize: int, is_large: bool) -> Tile:
     """A large tile has an SM to itself. Two or more of the others share one."""
     gpu, outputs, num_warps = chip.current_chip(), PRODUCT_HEIGHT << is_large, 4 << is_large
+    if isinstance(weight, Quantized) and weight.rounds_inputs:
+        return Tile(min(num_rows, 128), 64, 128, 128, 1, 4, 4)
     inputs = run = 128 // itemsize
     row_bytes = 128
     if isinstance(weight, Quantized):

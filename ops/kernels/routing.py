@@ -29,7 +29,7 @@ def choose_experts(
     launch(
         _choose_experts, (num_tokens,), parts, bias, choices, gains, float(routing.gain),
         routing.num_groups, next_power_of_2(routing.num_groups), routing.top_groups,
-        group_size, next_power_of_2(group_size), routing.top_k, next_power_of_2(routing.top_k),
+        group_size, next_power_of_2(group_size), routing.top_k,
         routing.is_sigmoid, routing.normalizes, len(parts), num_warps=1,
     )  # fmt: skip
     return choices, gains
@@ -49,7 +49,7 @@ def _find_logits(hidden: Tensor, weight: Tensor, is_invariant: bool) -> Tensor:
 def _choose_experts(
     parts, bias, choices, gains, gain,
     NUM_GROUPS: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, MEMBERS: tl.constexpr, TOP_K: tl.constexpr, PLACES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, MEMBERS: tl.constexpr, TOP_K: tl.constexpr,
     IS_SIGMOID: tl.constexpr, NORMALIZES: tl.constexpr, NUM_PARTS: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ):  # fmt: skip
@@ -74,18 +74,19 @@ def _choose_experts(
     if TOP_GROUPS < NUM_GROUPS:
         merits = _keep_best_groups(merits, groups, members, TOP_GROUPS)
 
-    places = tl.arange(0, PLACES)
-    chosen, shares = tl.zeros((PLACES,), tl.int32), tl.zeros((PLACES,), tl.float32)
+    # As integers in the same order, since a warp finds the largest of those in one instruction.
+    keys = merits.to(tl.int32, bitcast=True)
+    keys ^= keys >> 31 & 0x7FFFFFFF
+    places = tl.full(keys.shape, TOP_K, tl.int32)
     for place in tl.static_range(TOP_K):
-        best = tl.min(tl.where(merits == tl.max(merits), experts, NUM_EXPERTS))
+        best = tl.min(tl.where(keys == tl.max(keys), experts, NUM_EXPERTS))
         is_best = exists & (experts == best)
-        chosen = tl.where(places == place, best, chosen)
-        shares = tl.where(places == place, tl.sum(tl.where(is_best, scores, 0.0)), shares)
-        merits = tl.where(is_best, OUT, merits)
+        places, keys = tl.where(is_best, place, places), tl.where(is_best, -(2**31), keys)
+    is_chosen = places < TOP_K
     if NORMALIZES:
-        shares /= tl.sum(shares) + 1e-20
-    tl.store(choices + token * TOP_K + places, chosen, places < TOP_K)
-    tl.store(gains + token * TOP_K + places, shares * gain, places < TOP_K)
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    tl.store(choices + token * TOP_K + places, experts, is_chosen)
+    tl.store(gains + token * TOP_K + places, scores * gain, is_chosen)
 
 
 @triton.jit

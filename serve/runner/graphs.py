@@ -1,7 +1,7 @@
 """CUDA graphs of a step's stages."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ DEFAULT_SIZES = (
     *range(512, 1024, 128),
     *(1024, 1280, 1536, 2048, 2304, 2560, 3072),
 )
+MAX_EXCESS = 1.05  # of a graph's time over that of the next
+MAX_PADDING = 1.5  # so that timings disturbed by another process cannot slow every later step
 
 
 class Stage:
@@ -48,6 +50,15 @@ def pad(count: int, sizes: Sequence[int]) -> int:
 
 def clip_sizes(sizes: Sequence[int], most: int) -> list[int]:
     return sorted({min(size, most) for size in sizes})
+
+
+def drop_slow_sizes(sizes: Sequence[int], times: Mapping[int, float]) -> list[int]:
+    """cuBLAS takes longer for some sizes than for a slightly larger one."""
+    kept = list(sizes[-1:])
+    for size in reversed(sizes[:-1]):
+        if times[size] <= MAX_EXCESS * times[kept[-1]] or kept[-1] > MAX_PADDING * size:
+            kept.append(size)
+    return kept[::-1]
 
 
 def choose_graph_sizes(

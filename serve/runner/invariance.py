@@ -31,7 +31,7 @@ def check_invariance(runner: Runner, sizes: Sequence[int]) -> None:
         plan.tokens = prompt[start:end]
         runner.table.update(plan)
         runner.prepare(plan, find_spans(plan, capacity.page_size), size, load)()
-        sampler.stage(min(size, capacity.max_nodes))
+        sampler.sample(min(size, capacity.max_nodes))
         return sampler.logits[:1].nan_to_num()
 
     for start in range(0, length, most):

@@ -134,7 +134,7 @@ class Runner:
         counts = count_nodes(plan)
         num_nodes = min(pad(int(counts.sum()), self.graph_sizes), self.capacity.max_nodes)
         rows = spans.row.repeat(counts)
-        logprobs = self.sampler.launch(rows, num_nodes, plan.num_constrained > 0, masks)
+        logprobs = self.sampler.launch(rows, num_nodes, masks)
         outputs = [self.sampler.accepted[:num_nodes], *([] if guesses is None else [guesses])]
         copies = Download(outputs, self.device)
         self.drafter.follow(plan, self.graph_sizes)

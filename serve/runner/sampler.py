@@ -1,7 +1,8 @@
 """A step's second half: the output head, the sampler, and the logprobs that rows ask for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from ops.penalties import adjust_logits
 from ops.sampling import sample
 from ops.tree import accept_samples, compact_cache
 from serve.plan import Capacity, Ints, Masks, Records
-from serve.runner.graphs import Stage
+from serve.runner.graphs import Stage, clip_sizes
 from serve.runner.inputs import StepInputs
 from serve.runner.logprobs import ROWS_AT_ONCE, LogprobQuery, compute_logprobs
 from serve.runner.table import RequestTable
@@ -39,7 +40,7 @@ class Sampler:
         self._vocabulary, self._shard, self._capacity = model.vocabulary, shard, capacity
         self._table, self._inputs, self._tree_cache = table, inputs, tree_cache
         self._device = device = table.rows.pages.device
-        self.stage = Stage(self._sample)
+        self._projection, self._choice = Stage(self._project), Stage(self._choose)
 
         config, num_nodes = model.config, capacity.max_nodes
         self._logprobs = partial(compute_logprobs, table=table, is_invariant=config.is_invariant)
@@ -52,23 +53,25 @@ class Sampler:
         self._counts = ints((min(NUM_COUNT_ROWS, len(self.logits)), config.vocab_size))
         self._samples = ints(num_nodes)
 
-    def launch(
-        self, rows: Ints, num_nodes: int, has_masks: bool, masks: Masks | None
-    ) -> LogprobQuery | None:
-        """`rows` has each real node's row, and `num_nodes` includes padding.
-
-        Every rank makes the same choice: NCCL wants all of them inside a graph or all outside.
-        """
+    def launch(self, rows: Ints, num_nodes: int, masks: Masks | None) -> LogprobQuery | None:
+        """`rows` has each real node's row, and `num_nodes` includes padding."""
         asking = np.flatnonzero(self._table.top_logprobs[rows] >= 0).astype(np.int32)
-        if not (len(asking) or has_masks):
-            self.stage(num_nodes)
-        elif not len(asking) or self._shard.rank > 0:
-            self._sample(num_nodes, masks)
-        else:
-            nodes = upload(asking, self._device)
-            slices = self._sample(num_nodes, masks, nodes).split(ROWS_AT_ONCE)
-            return self._logprobs(asking, rows[asking], slices, self._samples[nodes])
-        return None
+        if not len(asking) or self._shard.rank > 0:
+            self.sample(num_nodes, masks)
+            return None
+        nodes = upload(asking, self._device)
+        self._projection(num_nodes)
+        slices = self.logits[nodes].split(ROWS_AT_ONCE)  # as they are before masks and penalties
+        self._choose_under(masks, num_nodes)
+        return self._logprobs(asking, rows[asking], slices, self._samples[nodes])
+
+    def sample(self, num_nodes: int, masks: Masks | None = None) -> None:
+        self._projection(num_nodes)
+        self._choose_under(masks, num_nodes)
+
+    def capture(self, sizes: Sequence[int], pool: Any) -> None:
+        for stage in (self._projection, self._choice):
+            stage.capture([(size,) for size in clip_sizes(sizes, len(self.hidden))], pool)
 
     def score(self, scores: Records, rows: Ints, hidden: Tensor) -> LogprobQuery | None:
         """The logprobs of prompts' tokens. `rows` and `hidden` have all of the step's tokens."""
@@ -85,10 +88,15 @@ class Sampler:
         keys = scores["place"]
         return self._logprobs(keys, rows[keys], project(), tokens)
 
-    def _sample(
-        self, num_nodes: int, masks: Masks | None = None, asking: Tensor | None = None
-    ) -> Tensor:
-        """Returns the logits of the nodes `asking`, as they were before masks and penalties."""
+    def _project(self, num_nodes: int) -> None:
+        self._vocabulary.write_logits(self.hidden[:num_nodes], self.logits[:num_nodes])
+
+    def _choose_under(self, masks: Masks | None, num_nodes: int) -> None:
+        if self._shard.rank == 0 and masks and len(masks.nodes):
+            apply_masks(self.logits, *(upload(array, self._device) for array in masks))
+        self._choice(num_nodes)
+
+    def _choose(self, num_nodes: int) -> None:
         nodes, rows, settings = (
             self._inputs.nodes(num_nodes),
             self._table.rows,
@@ -96,16 +104,10 @@ class Sampler:
         )
         places = self._inputs.places(self._capacity.max_step_tokens)
         samples, accepted = self._samples[:num_nodes], self.accepted[:num_nodes]
-        logits = self.logits[:num_nodes]
-        self._vocabulary.write_logits(self.hidden[:num_nodes], logits)
-        kept = logits[:0] if asking is None else logits[asking]
         if self._shard.rank == 0:
-            if masks and len(masks.nodes):
-                apply_masks(logits, *(upload(array, self._device) for array in masks))
-            page_size = self._capacity.page_size
+            logits, page_size = self.logits[:num_nodes], self._capacity.page_size
             adjust_logits(logits, nodes, places, rows, settings, page_size, self._counts)
             sample(logits, nodes, places, settings, samples)
         accept_samples(self._shard.broadcast(samples), nodes, places, rows, accepted)
         if self._tree_cache is not None:
             compact_cache(self._tree_cache, nodes, places, accepted)
-        return kept

@@ -37,4 +37,8 @@ class Download:
 
 def _stage(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = array  # for a large one, torch would wake a thread on every core
+    return pinned

@@ -16,13 +16,12 @@ from model.errors import ModelError
 from ops.attention.interface import Load, Spans
 from ops.attention.work import expand
 from serve.plan import ADMISSION, PAGE, ROW, SCORE, Capacity, Kind, Masks, StepCosts, StepPlan
-from serve.runner.graphs import clip_sizes, pad
+from serve.runner.graphs import clip_sizes, drop_slow_sizes, pad
 from serve.runner.inputs import find_spans
 from serve.runner.logprobs import ROWS_AT_ONCE
 from serve.runner.runner import Runner
 
 NUM_TRIAL_ROWS = 3
-MAX_EXCESS = 1.05  # of a graph's time over that of a larger one
 # Of the norm. Among more than two ranks, a graph may sum in another order and so round differently.
 GRAPH_TOLERANCE, REORDERED_TOLERANCE = 0.01, 0.25
 MIN_COST_MS = 1e-9
@@ -93,7 +92,6 @@ class Trials:
         if not self._graph_sizes:
             return
         runner, stream = self._runner, torch.cuda.Stream()
-        node_sizes = clip_sizes(self._graph_sizes, runner.capacity.max_nodes)
         pool = torch.cuda.graph_pool_handle()
         runner.graph_sizes = self._graph_sizes
         stream.wait_stream(torch.cuda.current_stream())
@@ -102,7 +100,7 @@ class Trials:
             stream.synchronize()
             torch.cuda.empty_cache()  # a capture cannot take back what the allocator has cached
             runner.forward.capture(self._expected, pool)
-            runner.sampler.stage.capture([(size,) for size in node_sizes], pool)
+            runner.sampler.capture(self._graph_sizes, pool)
             runner.drafter.capture(self._graph_sizes, pool)
         is_ordered = runner.shard.size <= 2 or runner.shard.is_invariant
         tolerance = GRAPH_TOLERANCE if is_ordered else REORDERED_TOLERANCE
@@ -115,18 +113,14 @@ class Trials:
                 )
 
     def measure_costs(self) -> StepCosts:
-        """Also drops each graph that is slower than a larger one, as some of cuBLAS's sizes are."""
+        """Also drops the graphs that are slower than the next."""
         runner, capacity = self._runner, self._runner.capacity
         times = [self._time(self._prepare(self._plan(size), size)) for size in self.sizes]
-        sampler_ms = self._time(lambda: runner.sampler.stage(1))
+        sampler_ms = self._time(lambda: runner.sampler.sample(1))
         own = torch.tensor(times, device=runner.device) + sampler_ms
         slowest = runner.shard.all_reduce(own, ReduceOp.MAX)  # the ranks must pad alike
         measured: dict[int, float] = dict(zip(self.sizes, slowest.tolist(), strict=True))
-        runner.graph_sizes = [
-            size
-            for index, size in enumerate(runner.graph_sizes)
-            if measured[size] <= MAX_EXCESS * min(measured[n] for n in runner.graph_sizes[index:])
-        ]
+        runner.graph_sizes = drop_slow_sizes(runner.graph_sizes, measured)
         # Steps without a graph are not padded, so their cost is smooth.
         most, last = capacity.max_step_tokens, self.sizes[-1]
         smooth = clip_sizes([*self.sizes, *range(16, 256, 16), *range(256, most + 128, 128)], most)
@@ -148,7 +142,7 @@ class Trials:
         )
         plan = self._plan(num_nodes)
         self._prepare(plan, num_nodes)()
-        node_ms = (self._time(lambda: runner.sampler.stage(num_nodes)) - sampler_ms) / (
+        node_ms = (self._time(lambda: runner.sampler.sample(num_nodes)) - sampler_ms) / (
             num_nodes - 1
         )
 
@@ -201,7 +195,7 @@ class Trials:
         for output in outputs:
             output.fill_(torch.nan)
         self._prepare(plan, size, load)()
-        runner.sampler.stage(min(size, runner.capacity.max_nodes))
+        runner.sampler.sample(min(size, runner.capacity.max_nodes))
         outputs.append(lengths.clone())
         if runner.capacity.max_drafts:
             runner.drafter.follow(plan, [size])

@@ -63,13 +63,17 @@ class DraftPolicy:
         num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
         num_accepted = np.maximum(num_tokens - 1, 0)
         self.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
-        counts = zip(step.seats, num_drafts.tolist(), num_accepted.tolist(), strict=False)
-        for seat, drafted, accepted in counts:
+        for seat in step.seats[: step.num_streams]:
+            seat.sequence.effort.num_steps += 1
+        for index in np.flatnonzero(num_drafts).tolist():
+            seat, drafted, accepted = (
+                step.seats[index],
+                int(num_drafts[index]),
+                int(num_accepted[index]),
+            )
             seat.length -= drafted - accepted
-            effort = seat.sequence.effort
-            effort.num_steps += 1
-            effort.num_drafts += drafted
-            effort.num_accepted_drafts += accepted
+            seat.sequence.effort.num_drafts += drafted
+            seat.sequence.effort.num_accepted_drafts += accepted
         stats.count_drafts(step.num_streams, int(num_drafts.sum()), int(num_accepted.sum()))
 
     def choose(self, rows: Ints, spare_slots: Ints, streams: Streams) -> Ints:

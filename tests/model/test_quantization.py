@@ -113,6 +113,43 @@ def test_a_layer_of_qwen_7b_matches_its_dequantized_reference(name, tmp_path, de
     assert worst_error_on_ranks(name, tmp_path, device, "qwen2", **fields) < 5e-4
 
 
+@pytest.mark.parametrize("name", ["fp8-block", "compressed-channel", "awq"])
+def test_in_16_bits_a_model_stays_near_its_dequantized_reference(
+    name, tmp_path, device, monkeypatch
+):
+    """Hopper rounds FP8's inputs, and the CPU does so here. A wrong scale would cost several units."""
+    if device == CPU:
+        monkeypatch.setattr("model.weights.can_round_inputs", lambda *_: True)
+    widths = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+    save_model(plain := tmp_path / "plain", "qwen2", dtype=torch.float16, **widths)
+    quantize_folder(plain, tmp_path / "small", *FORMATS[name])
+    reference = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    engine = Offline(tmp_path / "small", device, dtype="float16", max_running_requests=2)
+
+    replies = engine.generate(random_prompts([301, 9]), greedy(6))
+
+    assert max(worst_error(reference, reply) for reply in replies) < (
+        0.07 if name == "awq" else 0.8
+    )
+
+
+def test_only_a_checkpoint_that_is_meant_for_it_has_its_inputs_rounded():
+    def rounds(settings):
+        return (
+            find_quantization({"quantization_config": settings}, None).format_of("a").rounds_inputs
+        )
+
+    with_inputs, without = compressed("channel"), compressed("channel")
+    for settings, scheme in ((with_inputs, {"type": "float", "num_bits": 8}), (without, None)):
+        next(iter(settings["config_groups"].values()))["input_activations"] = scheme
+    assert [rounds(own) for own in (FP8, with_inputs, without, gptq(128))] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
 def test_the_kernels_read_what_was_loaded(kernel_device, monkeypatch, tmp_path):
     for name in ("fp8-block", "gptq-v2-reordered"):
         empty, checkpoint, meanings = store(tmp_path / name, name, random_matrices("a", "b"))

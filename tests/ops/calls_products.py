@@ -6,10 +6,13 @@ import torch
 
 from ops.experts import mix_experts
 from ops.linear import gated_linear, linear
+from ops.quantized import can_round_inputs
 from tools.kernels.matrices import LAYOUTS, random_matrix
 
+CPU = torch.device("cpu")
 USUAL = [
     (linear, "fp8-block", 1, torch.bfloat16),
+    (mix_experts, "fp8-rounding", 1, torch.bfloat16),
     (gated_linear, "4-bit", 512, torch.bfloat16),
     (gated_linear, "4-bit-reordered", 64, torch.half),
     (mix_experts, "plain", 512, torch.bfloat16),
@@ -20,6 +23,8 @@ def call(operation, layout, num_tokens, dtype):
     def matrix(*shape):
         return random_matrix(layout, shape, dtype, "cpu")
 
+    if layout == "fp8-rounding" and not can_round_inputs(CPU, dtype, 512, 128):
+        return
     hidden = torch.empty(num_tokens, 512, dtype=dtype)
     if operation is mix_experts:
         gains, weights = torch.empty(num_tokens, 8), (matrix(2, 512, 512), matrix(2, 512, 256))

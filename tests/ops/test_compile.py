@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
+HOPPER_ONLY = {"_round_inputs"}
 
 
 @pytest.mark.parametrize("every_product", ["0", pytest.param("1", marks=pytest.mark.slow)])
@@ -26,5 +27,6 @@ def test_every_kernel_compiles_and_fits_shared_memory(every_product):
 
     source = "".join(path.read_text() for path in (ROOT / "ops/kernels").glob("*.py"))
     for (arch, shared_kib), kernels in zip(SHARED_KIB.items(), compiled, strict=True):
-        assert {name for name, _ in kernels} == set(re.findall(r"launch\(\s*(_\w+)", source))
+        launched = set(re.findall(r"launch\(\s*(_\w+)", source))
+        assert {name for name, _ in kernels} == launched - (HOPPER_ONLY if arch < 90 else set())
         assert [kernel for kernel in kernels if kernel[1] > shared_kib * 1024] == [], arch

@@ -132,8 +132,8 @@ def test_a_short_prefix_gives_way_to_long_ones_when_parts_run_out():
     assert (level.width.tolist(), level.end_key.tolist()) == ([64, 64], [19_968, 19_968])
 
 
-@pytest.mark.parametrize("layout", ["plain", "fp8-block", "4-bit"])
-def test_products_give_a_token_the_same_bits_among_any_number(randn, half, layout):
+@pytest.mark.parametrize("layout", ["plain", "fp8-block", "fp8-rounding", "4-bit"])
+def test_products_give_a_token_the_same_bits_among_any_number(randn, half, fp8, layout):
     from ops.kernels.linear import gated_linear, linear, write_logits
 
     hidden, bias = randn(600, 512, dtype=half), randn(128, dtype=half)

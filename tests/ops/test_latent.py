@@ -57,4 +57,5 @@ def test_expanding_gives_what_absorbing_does(randn, half, kernel_device, monkeyp
 
     assert others.row.tolist() == [0, 2]
     expected = attend(scene.spans, lambda bound: bound)
+    expected[scene.places.end <= first_key] = 0  # on a GPU, torch leaves garbage for no keys
     torch.testing.assert_close(attend(others, wrap), expected, atol=0.05, rtol=0)

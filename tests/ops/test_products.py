@@ -19,7 +19,7 @@ def assert_close(operation, *arguments):
     return kernel
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "fp8-rounding"])
 @pytest.mark.parametrize(
     ("num_tokens", "num_outputs", "num_inputs"), [(1, 48, 1024), (37, 144, 200), (300, 272, 72)]
 )
@@ -28,6 +28,30 @@ def test_quantized_products(randn, half, layout, num_tokens, num_outputs, num_in
     weight = random_matrix(layout, (num_outputs, num_inputs), half, hidden.device)
     assert_close(linear, hidden, weight, bias)
     assert_close(gated_linear, hidden, weight, None if num_tokens == 1 else bias)
+
+
+@pytest.mark.parametrize(
+    ("num_tokens", "num_outputs", "num_inputs"), [(1, 48, 1024), (37, 272, 384), (301, 256, 512)]
+)
+def test_products_that_round_their_inputs(randn, half, fp8, num_tokens, num_outputs, num_inputs):
+    """On a GPU the last is cuBLAS's. One group is nothing but zeros, and another has an outlier."""
+    hidden, bias = randn(num_tokens, num_inputs, dtype=half), randn(num_outputs, dtype=half)
+    hidden[0, :128], hidden[0, 200] = 0, 30
+    weight = random_matrix("fp8-rounding", (num_outputs, num_inputs), half, hidden.device)
+
+    rounded = assert_close(linear, hidden, weight, bias)
+    assert_close(gated_linear, hidden, weight, None if num_tokens == 1 else bias)
+
+    exact = hidden.float() @ dequantize(weight).T
+    assert 0.005 < (rounded - bias - exact).norm() / exact.norm() < 0.04
+
+
+@pytest.mark.parametrize("num_tokens", [1, 20])
+def test_experts_that_round_their_inputs(randn, half, fp8, num_tokens):
+    """The twins' inner values differ a little, and so some of them round the other way."""
+    arguments = mixture(randn, half, "fp8-rounding", num_tokens, 3, range(1, 5), 6, (256, 128))
+    plain, kernel = (result.float() for result, _ in run_twins(mix_experts, *arguments, None))
+    assert (kernel - plain).norm() < 0.02 * plain.norm()
 
 
 @pytest.mark.parametrize("layout", ["fp8-block", "4-bit"])
@@ -44,8 +68,8 @@ def test_every_fp8_value_is_restored_exactly(kernel_device, half):
     assert assert_close(linear, identity, weight, None).T.equal(dequantize(weight))
 
 
-def mixture(randn, half, layout, num_tokens, top_k, own, num_experts):
-    hidden, (size, width) = randn(num_tokens, 80, dtype=half), (80, 48)
+def mixture(randn, half, layout, num_tokens, top_k, own, num_experts, widths=(80, 48)):
+    hidden, (size, width) = randn(num_tokens, widths[0], dtype=half), widths
     gains, choices = randn(num_tokens, num_experts).softmax(1).topk(top_k)
     gate_up = random_matrix(layout, (len(own), 2 * width, size), half, hidden.device)
     down = random_matrix(layout, (len(own), size, width), half, hidden.device)
@@ -55,11 +79,13 @@ def mixture(randn, half, layout, num_tokens, top_k, own, num_experts):
 @pytest.mark.parametrize("layout", ["plain", "fp8-cut-block", "4-bit", "4-bit-reordered"])
 @pytest.mark.parametrize(
     ("num_tokens", "top_k", "own", "num_experts"),
-    [(1, 3, range(6), 6), (20, 2, range(2, 5), 7), (300, 1, range(2), 2)],
+    [(1, 3, range(6), 6), (1, 4, range(2, 5), 7), (20, 2, range(2, 5), 7), (300, 1, range(2), 2)],
 )
 def test_experts(randn, half, layout, num_tokens, top_k, own, num_experts):
     arguments = mixture(randn, half, layout, num_tokens, top_k, own, num_experts)
     assert_close(mix_experts, *arguments, randn(2, num_tokens, 80) if own.start else None)
+    if num_tokens == 1 and not own.start:
+        assert_close(mix_experts, *arguments, None, True)
 
 
 @pytest.mark.parametrize("favourite", [0, 3, 7, 9])

@@ -103,6 +103,13 @@ def constrained(rng: Random) -> list[Group]:
     return [group._replace(sampling=SAMPLED | AS_PEOPLE) for group in chat(rng)]
 
 
+def neighbours(rng: Random) -> list[Group]:
+    """`chat`, with the replies of half of the users held to that schema."""
+    ((jobs, num_users, *_),) = chat(rng)
+    halves = (jobs[::2], SAMPLED), (jobs[1::2], SAMPLED | AS_PEOPLE)
+    return [Group(own, num_users // 2, sampling) for own, sampling in halves]
+
+
 def warm_up(rng: Random) -> list[Group]:
     """Untimed, and one group after the other."""
     burst = [Job(tokens(rng, 32, 2048), 16) for _ in range(48)]
@@ -110,7 +117,7 @@ def warm_up(rng: Random) -> list[Group]:
 
 
 DEFAULTS: tuple[Workload, ...] = (single, chat, datagen, prefix, stall, agents)
-WORKLOADS = {each.__name__: each for each in (*DEFAULTS, long, crowd, constrained)}
+WORKLOADS = {each.__name__: each for each in (*DEFAULTS, long, crowd, constrained, neighbours)}
 
 
 def draw(workload: Workload, seed: int) -> list[Group]:

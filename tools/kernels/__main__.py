@@ -20,7 +20,7 @@ PRODUCTS = {  # Qwen2.5-7B's
     "down": Product(3584, 18944),
 }
 MIXTURES = {
-    "DeepSeek-V3, 1 of 8 ranks": Mixture(256, 8, 7168, 256, "fp8-block"),
+    "DeepSeek-V3, 1 of 8 ranks": Mixture(256, 8, 7168, 256, "fp8-rounding"),
     "Qwen3-30B-A3B": Mixture(128, 8, 2048, 768, "plain"),
 }
 
@@ -49,7 +49,7 @@ SUITES = {
     "experts": Suite((1, 32, 128, 1024), {n: partial(experts, own) for n, own in MIXTURES.items()}),
     "bf16": _product_suite("plain"),
     "invariant": _product_suite("plain", is_invariant=True),
-    "fp8": _product_suite("fp8-block"),
+    "fp8": _product_suite("fp8-rounding"),
     "4-bit": _product_suite("4-bit"),
 }
 

@@ -8,6 +8,7 @@ from ops.quantized import ALL_INPUTS, FP8, Matrix, Quantized, pack_scales
 # Whether it has 4 bits, its block, and whether its groups are scattered.
 LAYOUTS = {
     "fp8-block": (False, (128, 128), False),
+    "fp8-rounding": (False, (128, 128), False),
     "fp8-cut-block": (False, (8, 32), False),
     "fp8-rows": (False, (1, ALL_INPUTS), False),
     "4-bit": (True, (1, 128), False),
@@ -28,7 +29,9 @@ def random_matrix(
     scales = torch.rand(*experts, num_groups, -(-height // block[0]), device=device) + 0.5
     scales /= width**0.5
     if not is_4_bit:
-        return Quantized((torch.randn(shape, device=device) * 64).to(FP8), scales / 64, None, block)
+        values, rounds = (torch.randn(shape, device=device) * 64).to(FP8), layout == "fp8-rounding"
+        scales = scales.mT.contiguous().mT if rounds else scales
+        return Quantized(values, scales / 64, None, block, rounds)
 
     def integers(end: int, *shape: int) -> Tensor:
         return torch.randint(end, shape, device=device, dtype=torch.int32)
