@@ -46,9 +46,9 @@ Matrix = Tensor | Quantized
 def select_expert(matrices: Matrix, expert: int) -> Matrix:
     if isinstance(matrices, Tensor):
         return matrices[expert]
-    values, scales, groups, *layout = matrices
-    return Quantized(
-        values[expert], scales[expert], None if groups is None else groups[expert], *layout
+    groups = None if matrices.groups is None else matrices.groups[expert]
+    return matrices._replace(
+        values=matrices.values[expert], scales=matrices.scales[expert], groups=groups
     )
 
 

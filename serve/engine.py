@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from serve.grammar.masks import fill_masks
 from serve.outbox import Outbox
-from serve.plan import Ints, Kind, Masks, StepPlan, StepResult
+from serve.plan import HalfStep, Kind, PendingStep, StepPlan, StepResult
 from serve.request import Finish, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
-from serve.worker import Worker
+from serve.scheduler.step import Step
 
 # What a waiting request holds, with its connection, its text and its copies of the tokens.
 BYTES_PER_REQUEST = 32 * 1024
@@ -55,6 +55,7 @@ class Engine:
         self._is_draining = False
         self._is_paused = False
         self._updates: deque[Update] = deque()
+        self._masked: Step | None = None  # the next to be committed, if it has masks
         self._step_start_s = 0.0  # when the last result came in
         self._expects_follow_up = False
 
@@ -140,16 +141,21 @@ class Engine:
             return StepPlan.to_load(self._updates[0].folder)
         return StepPlan(Kind.STOP if self._is_draining and not self.is_busy else Kind.IDLE)
 
-    async def make_masks(self, wait_for_drafts: Callable[[], Ints], worker: Worker) -> Masks:
-        """For the one step in flight, so that every constraint knows its last token."""
+    def finish_under_masks(self, half: HalfStep) -> Callable[[], PendingStep]:
+        """For the one step in flight, whose constraints so know their last tokens.
+
+        The call that this returns blocks. The next step may be planned while it runs.
+        """
         step = self.scheduler.newest_step
-        masks = await worker.wait(lambda: fill_masks(step.find_trees(wait_for_drafts())))
-        for index, constraint in step.constrained:
-            if constraint.error and not (sequence := step.seats[index].sequence).has_ended:
-                self._end([sequence.request], Finish("error", constraint.error))
-        return masks
+        self._masked = step
+        return lambda: half.finish(fill_masks(step.find_trees(half.wait_for_drafts())))
 
     def commit(self, result: StepResult) -> None:
+        if step := self._masked:
+            self._masked = None
+            for index, constraint in step.constrained:
+                if constraint.error and not (sequence := step.seats[index].sequence).has_ended:
+                    self._end([sequence.request], Finish("error", constraint.error))
         num_running, self._step_start_s = self.scheduler.num_running, time.monotonic()
         self.outbox.post(self.scheduler.commit(result))
         self._expects_follow_up = self.scheduler.num_running < num_running

@@ -57,13 +57,13 @@ async def _launch(
     plan: StepPlan, in_flight: InFlight, engine: Engine | None, runner: StepRunner, worker: Worker
 ) -> None:
     """Masks are made while the layers run, and need the tokens of all earlier steps."""
-    launch, is_quick = partial(runner.launch, plan), runner.launches_quickly(plan)
+    is_quick = runner.launches_quickly(plan)
     if engine and plan.num_constrained:
         layers = worker.run(partial(runner.launch_layers, plan), is_quick=is_quick)
         await _commit(in_flight, 0, engine, worker)
-        wait_for_drafts, finish = await layers
-        launch = partial(finish, await engine.make_masks(wait_for_drafts, worker))
-    in_flight.append(worker.run(launch, is_quick=is_quick))
+        in_flight.append(worker.run(engine.finish_under_masks(await layers)))
+    else:
+        in_flight.append(worker.run(partial(runner.launch, plan), is_quick=is_quick))
 
 
 async def _commit(

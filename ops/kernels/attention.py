@@ -223,7 +223,12 @@ def _attend_keys(
         if TAIL > 0:
             tails = _point(keys, slots, SLOT_SIZE) + HEAD_DIM
             tail = _load_rows(tails, exists, TAIL, query_tail.shape[1]).to(query.dtype)
-            scores = tl.dot(query_tail, tl.trans(tail), scores, input_precision="ieee")
+            tail_scores = tl.dot(query_tail, tl.trans(tail), input_precision="ieee")
+            # Where Triton sees one product feed another, it gives each warp queries of its own, and
+            # eight warps compute the scores of 64 twice. The fma and the dead branch hide that.
+            scores = tl.fma(tail_scores, 1.0, scores)
+            if scale < 0:
+                scores = -scores
         if IS_MASKED:
             seen = indices[None, :] < own_end[:, None]
             if MAX_WIDTH > 1 and not SPLIT:

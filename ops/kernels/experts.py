@@ -36,7 +36,7 @@ def mix_experts(
     choices, num_rows = choices.contiguous(), expert_rows(num_tokens, top_k, num_experts)
     is_single = num_tokens == 1
     routes = (
-        Choices(choices, first_expert)
+        Choices(choices[0], first_expert)
         if is_single
         else route(choices, first_expert, num_own, num_rows)
     )
@@ -46,7 +46,7 @@ def mix_experts(
     )
     multiply(hidden, gate_up, None, inner, up_tile, routes)
     if is_single and may_split and parts is None and not is_invariant:
-        multiply(inner, down, None, outputs, down_tile, Choices(choices, first_expert, gains))
+        multiply(inner, down, None, outputs, down_tile, Choices(choices[0], first_expert, gains))
         return outputs[:, None]
     multiply(inner, down, None, outputs, down_tile, routes)
     total = hidden.new_empty((1, num_tokens, hidden_size))

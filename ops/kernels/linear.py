@@ -29,15 +29,15 @@ def linear(
     may_split: bool = True,
     is_invariant: bool = False,
 ) -> Tensor:
-    is_plain = isinstance(weight, Tensor)
-    if is_plain and (tile := _choose_tile(hidden, len(weight), False, may_split, is_invariant)):
+    if tile := _choose_tile(hidden, weight, False, may_split, is_invariant):
         dtype = torch.float32 if tile.num_parts > 1 else hidden.dtype
-        parts = hidden.new_empty((tile.num_parts, len(hidden), len(weight)), dtype=dtype)
+        parts = hidden.new_empty((tile.num_parts, len(hidden), weight.shape[0]), dtype=dtype)
         _multiply(hidden, weight, bias, parts, tile)
         return parts
     if is_invariant or not suits_cublas(len(hidden), weight):
         return tiled_linear(hidden, weight, bias, may_split, is_invariant)
-    if is_plain and may_split and bias is None and splits_in_halves(len(hidden), *weight.shape):
+    may_halve = may_split and bias is None
+    if may_halve and isinstance(weight, Tensor) and splits_in_halves(len(hidden), *weight.shape):
         halves = hidden.unflatten(1, (2, -1)).transpose(0, 1)
         return torch.bmm(halves, weight.unflatten(1, (2, -1)).permute(1, 2, 0))
     return _multiply_by_cublas(hidden, weight, bias)[None]
@@ -48,12 +48,11 @@ def gated_linear(
 ) -> Tensor:
     width = weight.shape[0] // 2
     outputs = hidden.new_empty((len(hidden), width))
-    if isinstance(weight, Tensor) and (
-        tile := _choose_tile(hidden, width, True, False, is_invariant)
-    ):
+    if tile := _choose_tile(hidden, weight, True, False, is_invariant):
         _multiply(hidden, weight, bias, outputs, tile)
     elif is_invariant or not suits_cublas(len(hidden), weight):
-        multiply(hidden, weight, bias, outputs, dense_tile(len(hidden), weight, hidden.itemsize))
+        tiled = dense_tile(len(hidden), weight, hidden.itemsize, False, is_invariant)
+        multiply(hidden, weight, bias, outputs, tiled)
     else:
         grid = len(hidden), triton.cdiv(width, GATE_BLOCK)
         launch(_gate, grid, _multiply_by_cublas(hidden, weight, bias), outputs, width, GATE_BLOCK)
@@ -63,7 +62,7 @@ def gated_linear(
 def write_logits(
     hidden: Tensor, weight: Tensor, logits: Tensor, is_invariant: bool = False
 ) -> None:
-    if tile := _choose_tile(hidden, len(weight), False, False, is_invariant):
+    if tile := _choose_tile(hidden, weight, False, False, is_invariant):
         _multiply(hidden, weight, None, logits, tile)
     elif is_invariant:
         multiply(hidden, weight, None, logits, dense_tile(len(hidden), weight, hidden.itemsize))
@@ -100,16 +99,17 @@ def _multiply_by_cublas(hidden: Tensor, weight: Matrix, bias: Tensor | None) -> 
 
 
 def _choose_tile(
-    hidden: Tensor, width: int, is_gated: bool, may_split: bool, is_invariant: bool
+    hidden: Tensor, weight: Matrix, is_gated: bool, may_split: bool, is_invariant: bool
 ) -> ProductTile | None:
-    num_tokens, num_inputs = hidden.shape
-    if hidden.dtype.itemsize != 2 or num_inputs % 16:  # the kernel's copies are 16-byte aligned
+    (num_tokens, num_inputs), width = hidden.shape, weight.shape[0] // (1 + is_gated)
+    is_aligned = hidden.dtype.itemsize == 2 and num_inputs % 16 == 0  # for copies of 16 bytes
+    if not (isinstance(weight, Tensor) and is_aligned):
         return None
     return product_tile(num_tokens, width, num_inputs, is_gated, may_split, is_invariant)
 
 
 def _multiply(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, outputs: Tensor, tile: ProductTile
+    hidden: Tensor, weight: Matrix, bias: Tensor | None, outputs: Tensor, tile: ProductTile
 ) -> None:
     (num_tokens, num_inputs), width = hidden.shape, outputs.shape[-1]
     grid = triton.cdiv(width, tile.num_outputs), tile.num_parts
@@ -117,7 +117,7 @@ def _multiply(
         _product, grid, hidden, weight, bias, outputs, num_tokens, width, num_inputs,
         tile.num_outputs // 8, tile.prefetch_bytes,
         tile.num_tokens, PRODUCT_HEIGHT, tile.num_inputs,
-        IS_GATED=len(weight) != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
+        IS_GATED=weight.shape[0] != width, IS_EVEN=num_inputs % tile.num_inputs == 0,
         num_stages=tile.num_stages,
     )  # fmt: skip
 

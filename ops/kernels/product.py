@@ -10,12 +10,13 @@ from torch import Tensor
 from ops.kernels import chip
 from ops.kernels.activation import silu
 from ops.kernels.chip import admit_next, await_previous, launch, prefetch
-from ops.kernels.product_tiles import Tile, dense_tile
+from ops.kernels.product_tiles import Tile, count_run, dense_tile
 from ops.kernels.quantized import restore_4_bit, restore_fp8
 from ops.kernels.rounding import round_inputs
 from ops.quantized import Matrix, Quantized
 
 BAND = tl.constexpr(8)  # tiles of tokens that run together, and so share weights in L2
+PREFETCH_BYTES = tl.constexpr(512)  # of each weight row, while the kernel before finishes
 
 
 class Routes(NamedTuple):
@@ -28,7 +29,7 @@ class Routes(NamedTuple):
 class Choices(NamedTuple):
     """The routes of a single token, which need no sorting: each choice is a tile."""
 
-    experts: Tensor  # int32 [top_k]
+    tiles: Tensor  # int32 [top_k]: the experts
     first_expert: int
     gains: Tensor | None = None  # to multiply the outputs by
 
@@ -71,27 +72,24 @@ def multiply(
             inputs = *rounded, len(rounded.values)
     else:
         tensors, layout = (weight, None, None), (1, 1, 1, 1, 1)  # type: ignore[assignment]
-    sorted_routes, choices = (None, None), (None, 0, None)
-    num_tiles = triton.cdiv(num_rows, tile.num_rows)
-    if isinstance(routes, Routes):
-        sorted_routes, num_tiles = routes, len(routes.tiles)
-    elif routes:
-        choices, num_tiles = routes, num_rows
+    sorted_routes = routes if isinstance(routes, Routes) else (None, None)
+    choices = routes if isinstance(routes, Choices) else (None, 0, None)
+    num_tiles = len(routes.tiles) if routes else triton.cdiv(num_rows, tile.num_rows)
     launch(
         _tile_product, (triton.cdiv(height, tile.num_outputs), num_tiles, tile.num_parts),
         *inputs, *tensors, bias, outputs, *sorted_routes, *choices, weight.shape[0],
-        num_rows, num_rows // len(hidden), width, num_inputs, *layout, tile.prefetch_bytes,
+        num_rows, num_rows // len(hidden), width, num_inputs, *layout,
         num_inputs // tensors[0].shape[-1], tile.num_rows, tile.num_outputs, tile.num_inputs,
-        tile.run, HALVES=height // width, IS_EVEN=num_inputs % tile.num_inputs == 0,
+        count_run(tile, weight), HALVES=height // width, IS_EVEN=num_inputs % tile.num_inputs == 0,
         STAGES=tile.num_stages, IS_HOPPER=chip.current_chip().is_hopper, num_warps=tile.num_warps,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_rows", "first_expert", "num_experts", "prefetch_bytes"])
+@triton.jit(do_not_specialize=["num_rows", "first_expert", "num_experts"])
 def _tile_product(
     hidden, input_scales, input_stride, values, scales, groups, bias, outputs, pairs, tiles,
     choices, first_expert, gains, num_experts, num_rows, rows_per_input, width, num_inputs,
-    block_height, block_width, group_stride, block_stride, num_groups, prefetch_bytes,
+    block_height, block_width, group_stride, block_stride, num_groups,
     PER_BYTE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     RUN: tl.constexpr, HALVES: tl.constexpr, IS_EVEN: tl.constexpr, STAGES: tl.constexpr,
     IS_HOPPER: tl.constexpr, OVERLAPS: tl.constexpr,
@@ -120,7 +118,7 @@ def _tile_product(
             hint = tl.load(choices + row_tile, volatile=True) - first_expert
             num_bytes *= is_among(hint, 0, num_experts)
             skipped += hint.to(tl.int64) * height * stride
-        prefetch(values + skipped, tl.minimum(num_bytes, prefetch_bytes), 512)
+        prefetch(values + skipped, tl.minimum(num_bytes, PREFETCH_BYTES), PREFETCH_BYTES)
     await_previous(OVERLAPS)
     admit_next(OVERLAPS and ADMITS_LATE)
 

@@ -1,7 +1,7 @@
 """Tile sizes for quantized products, invariant ones of many tokens, and experts.
 
-These rules come from arithmetic on the chips' limits, not from timing. They depend on the number of
-tokens only through `token_class`, so start-up can compile every variant.
+The rules come from timing whole layers on an H100; other chips get what fits them. They depend on
+the number of tokens only through `token_class`, so start-up can compile every variant.
 """
 
 import math
@@ -11,26 +11,36 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from ops.kernels import chip
-from ops.kernels.tiles import MAX_PRODUCT_PARTS, PRODUCT_HEIGHT, count_parts
+from ops.kernels.tiles import MAX_INPUTS, MAX_PRODUCT_PARTS, count_parts
 from ops.quantized import INPUT_GROUP, Matrix, Quantized
 
 MANY_TOKENS = 512  # this many or more
-MAX_STAGES = 5
+MAX_PARTS_OF_FEW = 7  # for a product of 16 tokens or fewer
 
 
 class Tile(NamedTuple):
     num_rows: int  # tokens
     num_outputs: int
     num_inputs: int
-    run: int  # the inputs side by side that are sure to share a scale
-    num_parts: int
     num_warps: int
     num_stages: int
-    prefetch_bytes: int = 512  # of each weight row, fetched into L2 during the kernel before
+    num_parts: int = 1
 
 
 def token_class(num_tokens: int) -> int:
     return min(next_power_of_2(num_tokens), MANY_TOKENS)
+
+
+def suits_cublas(num_tokens: int, weight: Matrix) -> bool:
+    """Of quantized weights it takes only FP8 in whole blocks, and it does not split them well."""
+    if not isinstance(weight, Quantized):
+        return True
+    gpu, (num_outputs, num_inputs) = chip.current_chip(), weight.shape
+    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    has_blocks = weight.rounds_inputs and weight.block == (INPUT_GROUP, INPUT_GROUP)
+    is_whole = num_outputs % INPUT_GROUP == 0 and num_inputs % (4 * INPUT_GROUP) == 0
+    pays = num_tokens > (64 if num_outputs // INPUT_GROUP >= gpu.num_sms else 128)
+    return gpu.is_hopper and cuda >= (12, 9) and has_blocks and is_whole and pays
 
 
 def dense_tile(
@@ -40,34 +50,20 @@ def dense_tile(
     may_split: bool = False,
     is_invariant: bool = False,
 ) -> Tile:
-    """Each program restores its weights once, so the more tokens in a tile, the less that costs."""
-    gpu, tokens = chip.current_chip(), token_class(num_tokens)
-    most = 256 if tokens == MANY_TOKENS and gpu.is_hopper and itemsize == 2 else 128
-    tile = _fit_tile(min(max(tokens, 16), most), weight, itemsize, tokens == MANY_TOKENS)
-    num_outputs, num_inputs = weight.shape[-2:]
+    tokens, (num_outputs, num_inputs) = token_class(num_tokens), weight.shape[-2:]
+    tile = _shape_dense_tile(tokens, weight, is_invariant)
+    num_sms = chip.current_chip().num_sms
+    num_tiles = cdiv(num_outputs, tile.num_outputs) * cdiv(tokens, tile.num_rows)
     if may_split and is_invariant:
-        return tile._replace(num_parts=count_parts(num_outputs, num_inputs, is_invariant))
-    if not may_split or tokens == MANY_TOKENS:
-        return tile
-    # While one program on an SM restores weights, another can multiply.
-    num_programs = cdiv(num_outputs, tile.num_outputs) * cdiv(tokens, tile.num_rows)
-    num_parts = min(cdiv(2 * gpu.num_sms, num_programs), MAX_PRODUCT_PARTS, num_inputs // 512)
-    return tile._replace(num_parts=max(num_parts, 1))
-
-
-def suits_cublas(num_tokens: int, weight: Matrix) -> bool:
-    """Of quantized weights it takes only FP8, in whole blocks of 128 and fours of groups."""
-    if not isinstance(weight, Quantized):
-        return True
-    num_outputs, num_inputs = weight.shape
-    is_whole = weight.block == (INPUT_GROUP, INPUT_GROUP) and num_outputs % INPUT_GROUP == 0
-    fits = weight.rounds_inputs and is_whole and num_inputs % (4 * INPUT_GROUP) == 0
-    return fits and num_tokens > 256 and _has_block_scaling()
-
-
-def _has_block_scaling() -> bool:
-    cuda = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    return chip.current_chip().is_hopper and cuda >= (12, 9)
+        tile = tile._replace(num_parts=count_parts(num_outputs, num_inputs, is_invariant))
+    elif may_split and tokens < MANY_TOKENS:
+        is_few = tokens <= 16 and not (_rounds_inputs(weight) and num_inputs > 8192)
+        most = min(MAX_PARTS_OF_FEW if is_few else MAX_PRODUCT_PARTS, num_inputs // 512)
+        tile = tile._replace(num_parts=max(min(_count_places(tile, weight) // num_tiles, most), 1))
+    if _rounds_inputs(weight):  # all programs start at once, as deep as their SM has room for
+        num_sharing = min(cdiv(num_tiles * tile.num_parts, num_sms), 3)
+        return _fit(tile._replace(num_stages=(8, 6, 3)[num_sharing - 1]), weight, 1, num_sharing)
+    return _fit(tile, weight, itemsize)
 
 
 def expert_rows(num_tokens: int, top_k: int, num_experts: int) -> int:
@@ -79,26 +75,75 @@ def expert_rows(num_tokens: int, top_k: int, num_experts: int) -> int:
 
 
 def expert_tile(num_rows: int, weights: Matrix, itemsize: int, is_single: bool) -> Tile:
-    return _fit_tile(num_rows, weights, itemsize, num_rows == 128)
+    """A single token has few experts, so its tiles are low where they would leave SMs idle."""
+    _, num_outputs, num_inputs = weights.shape
+    if _rounds_inputs(weights):
+        num_stages = min(num_inputs // INPUT_GROUP + 1, 6 if is_single else 8)
+        tile = Tile(num_rows, 64 if is_single else 128, INPUT_GROUP, 4, num_stages)
+        return _fit(tile._replace(num_warps=8) if num_rows == 128 else tile, weights, 1)
+    if num_rows == 128:
+        tile = Tile(num_rows, 128, 64, 8, 4)
+    elif isinstance(weights, Quantized):
+        tile = Tile(num_rows, 64 if is_single or num_rows > 32 else 128, 128, 4, 3)
+    elif num_rows == 64:
+        tile = Tile(num_rows, 128, 64, 4, 4)
+    else:
+        is_low = is_single and num_outputs <= num_inputs
+        tile = Tile(num_rows, 32, 128, 2, 6) if is_low else Tile(num_rows, 64, 128, 4, 4)
+    return _fit(tile, weights, itemsize)
 
 
-def _fit_tile(num_rows: int, weight: Matrix, itemsize: int, is_large: bool) -> Tile:
-    """A large tile has an SM to itself. Two or more of the others share one."""
-    gpu, outputs, num_warps = chip.current_chip(), PRODUCT_HEIGHT << is_large, 4 << is_large
-    if isinstance(weight, Quantized) and weight.rounds_inputs:
-        return Tile(min(num_rows, 128), 64, 128, 128, 1, 4, 4)
-    inputs = run = 128 // itemsize
-    row_bytes = 128
-    if isinstance(weight, Quantized):
-        inputs *= 2 if num_rows <= 64 else 1
+def count_run(tile: Tile, weight: Matrix) -> int:
+    """The inputs side by side in a tile that are sure to share a scale."""
+    if not isinstance(weight, Quantized):
+        return tile.num_inputs
+    return math.gcd(tile.num_inputs, weight.block[1]) if weight.groups is None else 1
+
+
+def _shape_dense_tile(tokens: int, weight: Matrix, is_invariant: bool) -> Tile:
+    """Each program restores its weights once, so the more tokens in a tile, the less that costs."""
+    rows = max(tokens, 16)
+    if not isinstance(weight, Quantized):
+        if tokens <= 64:
+            return Tile(rows, 64, 64, 4, 5)
+        return Tile(128, 256, 64, 8, 4) if tokens == MANY_TOKENS else Tile(128, 128, 64, 8, 5)
+    if weight.rounds_inputs:
+        return Tile(min(rows, 64), 128, INPUT_GROUP, 4, 3)
+    if tokens > 128:
+        return Tile(256, 128, 64, 8, 3)
+    if not weight.is_4_bit or is_invariant or tokens > 64:
+        return Tile(rows, 64, MAX_INPUTS, 4, 3)
+    # A lone warp uses the older tensor core instructions, which take the inputs in another order.
+    return Tile(8, 16, 256, 1, 3) if tokens <= 8 else Tile(rows, 64, 256, 4, 3)
+
+
+def _count_places(tile: Tile, weight: Matrix) -> int:
+    """The programs that the GPU should have at once. While one restores, another can multiply."""
+    if _rounds_inputs(weight):
+        return 2 * chip.current_chip().num_sms
+    return chip.current_chip().num_sms * (1 if tile.num_warps == 8 else 16 // tile.num_warps)
+
+
+def _fit(tile: Tile, weight: Matrix, itemsize: int, num_sharing: int = 1) -> Tile:
+    """Cut a tile down to the registers, and to its share of an SM's shared memory."""
+    gpu = chip.current_chip()
+    if (not gpu.is_hopper or itemsize > 2) and not _rounds_inputs(weight):
+        rows, outputs = min(tile.num_rows, 128), min(tile.num_outputs, 128)
+        inputs = min(tile.num_inputs, (256 if rows <= 64 else 128) // itemsize)
+        tile = tile._replace(num_rows=rows, num_outputs=outputs, num_inputs=inputs)
         # Before Hopper, warps divide the tokens too, and each restores the weights for itself.
-        if is_large and not gpu.is_hopper and itemsize == 2:
-            inputs, num_warps = 32, 4
-        run = math.gcd(inputs, weight.block[1]) if weight.groups is None else 1
-        if run < 8:  # the scales take more room than the values
-            inputs = 32
-        row_bytes = inputs // (1 + weight.is_4_bit) + 4 * inputs // run
-    stage_bytes = outputs * row_bytes + num_rows * inputs * itemsize
-    room = gpu.shared_bytes * 7 // 8 // (1 if is_large else 2)
-    num_stages = max(min(room // stage_bytes, MAX_STAGES), 2)
-    return Tile(num_rows, outputs, inputs, run, 1, num_warps, num_stages)
+        if isinstance(weight, Quantized) and tile.num_warps == 8 and itemsize == 2:
+            tile = tile._replace(num_inputs=32, num_warps=4)
+    if count_run(tile, weight) < 8:  # the scales take more room than the values
+        tile = tile._replace(num_inputs=32)
+    row_bytes = tile.num_inputs * itemsize
+    if isinstance(weight, Quantized):
+        num_scales = tile.num_inputs // count_run(tile, weight)
+        row_bytes = tile.num_inputs // (1 + weight.is_4_bit) + 4 * num_scales
+    stage_bytes = tile.num_outputs * row_bytes + tile.num_rows * (tile.num_inputs * itemsize + 4)
+    room = (gpu.shared_bytes - 4096) // num_sharing
+    return tile._replace(num_stages=max(min(room // stage_bytes, tile.num_stages), 2))
+
+
+def _rounds_inputs(weight: Matrix) -> bool:
+    return isinstance(weight, Quantized) and weight.rounds_inputs

@@ -15,7 +15,7 @@ from ops.kernels import chip
 MAX_PRODUCT_TOKENS = 128  # beyond this, cuBLAS is faster
 PRODUCT_HEIGHT = 64  # the least that Hopper's warpgroup instructions take
 MAX_PRODUCT_PARTS = 4
-MAX_INPUTS = 128  # in a block of any product's tile
+MAX_INPUTS = 128  # in a block of any invariant product's tile
 INVARIANT_KEYS = 32  # in a block, whose highest score decides how its weights are rounded
 
 
@@ -170,12 +170,14 @@ def merge_tile(num_tokens: int, num_heads: int, value_dim: int) -> MergeTile:
 
 
 def _latent_tile(geometry: Geometry, is_wide: bool, num_queries: int) -> AttentionTile:
-    """The most that registers and shared memory hold with values of 512. These were not timed."""
+    """The most that registers and shared memory hold with values of 512."""
     gpu = chip.current_chip()
     if geometry.dtype.itemsize > 2:
         return AttentionTile(is_wide, 16, 16, 8, 1, gpu.num_sms)
-    if num_queries >= 64 and gpu.is_hopper and not geometry.has_fp8_cache:
-        return AttentionTile(is_wide, 64, 32, 8, 5, gpu.num_sms)
+    if gpu.is_hopper and not geometry.has_fp8_cache:
+        if num_queries >= 64:
+            return AttentionTile(is_wide, 64, 32, 8, 5, gpu.num_sms)
+        return AttentionTile(is_wide, num_queries, 64, 8, 5, gpu.num_sms)
     if num_queries >= 32:
         return AttentionTile(is_wide, 32, 32, 8, 3, gpu.num_sms)
     return AttentionTile(is_wide, 16, 32, 4, 5 if gpu.is_hopper else 3, 2 * gpu.num_sms)

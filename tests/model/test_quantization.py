@@ -117,7 +117,7 @@ def test_a_layer_of_qwen_7b_matches_its_dequantized_reference(name, tmp_path, de
 def test_in_16_bits_a_model_stays_near_its_dequantized_reference(
     name, tmp_path, device, monkeypatch
 ):
-    """Hopper rounds FP8's inputs, and the CPU does so here. A wrong scale would cost several units."""
+    """Hopper rounds FP8's inputs, and the CPU does so here. A wrong scale costs several units."""
     if device == CPU:
         monkeypatch.setattr("model.weights.can_round_inputs", lambda *_: True)
     widths = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}

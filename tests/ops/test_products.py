@@ -47,9 +47,11 @@ def test_products_that_round_their_inputs(randn, half, fp8, num_tokens, num_outp
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
-def test_experts_that_round_their_inputs(randn, half, fp8, num_tokens):
+def test_experts_that_round_their_inputs(randn, fp8, num_tokens):
     """The twins' inner values differ a little, and so some of them round the other way."""
-    arguments = mixture(randn, half, "fp8-rounding", num_tokens, 3, range(1, 5), 6, (256, 128))
+    arguments = mixture(
+        randn, torch.half, "fp8-rounding", num_tokens, 3, range(1, 5), 6, (256, 128)
+    )
     plain, kernel = (result.float() for result, _ in run_twins(mix_experts, *arguments, None))
     assert (kernel - plain).norm() < 0.02 * plain.norm()
 

@@ -14,6 +14,7 @@ import torch
 from model.errors import ModelError
 from serve.request import Sampling
 from serve.runner.graphs import Stage
+from serve.scheduler.drafts import DraftPolicy
 from tests.models import WIDE, save_model, worst_error
 from tests.offline import Offline, greedy, random_prompts
 
@@ -105,6 +106,21 @@ def test_the_default_pool_leaves_room_for_the_largest_load(device, wide):
     prompts = random_prompts([4] * num_rows + [8000] * 2, 16384)
     replies = engine.generate(prompts, Sampling(max_tokens=40, top_logprobs=20))
     assert {len(reply.tokens) for reply in replies} == {40}
+
+
+def test_a_graph_holds_128_requests_with_four_tokens_each(device, tmp_path, monkeypatch):
+    reference = save_model(tmp_path, "qwen3", "cuda", torch.float16)
+    options = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 4}
+    options |= {"cuda_graph_bs": (1, 32, 128), "max_running_requests": 128}
+    engine = Offline(tmp_path, device, dtype="float16", max_total_tokens=16384, **options)
+    monkeypatch.setattr(DraftPolicy, "choose", lambda _, rows, spare, streams: spare.clip(max=3))
+
+    replies = engine.generate(random_prompts([3] * 128), greedy(40))
+
+    full = [plan for plan in engine.plans if plan.rows["width"].tolist() == [4] * 128]
+    assert full
+    assert all(map(engine.runner.launches_quickly, full))
+    assert max(worst_error(reference, reply) for reply in replies) < TOLERANCES["float16"]
 
 
 def test_a_graph_that_disagrees_stops_the_launch(device, tmp_path, monkeypatch):

@@ -83,6 +83,7 @@ def check_every_way(make_engine, requests, vocab_size, chunks, small_pool):
         ("qwen3", "bfloat16", {}),
         ("mixtral", "float32", {}),
         ("deepseek", "float32", {}),
+        pytest.param("qwen3-moe", "bfloat16", {}, marks=pytest.mark.slow),
         pytest.param("qwen3-moe", "bfloat16", {"quantization": "fp8"}, marks=pytest.mark.slow),
         pytest.param("deepseek", "bfloat16", {"quantization": "fp8"}, marks=pytest.mark.slow),
         pytest.param("qwen2", "float16", {"kv_cache_dtype": "fp8_e4m3"}, marks=pytest.mark.slow),

@@ -13,6 +13,7 @@ import pytest
 
 from serve.grammar.constraint import GrammarConstraint, Rules
 from serve.grammar.vocabulary import Vocabulary
+from serve.plan import StepCosts
 from serve.request import Sampling
 from tests.graphs import Graph, simulate_graphs
 from tests.offline import CPU, Offline, random_prompts
@@ -107,6 +108,7 @@ def test_speculation_changes_no_output(pairs, plain, random_widths, device, monk
     if device == CPU and not case["disable_cuda_graph"]:
         simulate_graphs(monkeypatch)
     engine = Offline(pair.folder, device, **options, **shape, **pair.options)
+    engine.scheduler._costs = StepCosts([999], [1.0], 1e-9, 1e-9)  # timings would vary the steps
     mixed_yields, moves, commit = [], [], engine.scheduler.commit
 
     def count_and_commit(result):
