@@ -26,7 +26,7 @@ def mix_experts(
     `choices`, int32, and `gains`, float32, are [num_tokens, top_k]. `gate_up` is [num_own,
     2 * width, hidden_size] and `down` [num_own, hidden_size, width]: those from `first_expert` on,
     of the `num_experts` that all ranks have together. A choice of any other adds nothing, but
-    with `may_split` there is none.
+    with `may_split` there must be none.
     """
     total = torch.zeros_like(hidden, dtype=torch.float32)
     if parts is not None:

@@ -56,7 +56,7 @@ class Engine:
         self._is_paused = False
         self._updates: deque[Update] = deque()
         self._masked: Step | None = None  # the next to be committed, if it has masks
-        self._step_start_s = 0.0  # when the last result came in
+        self._last_result_s = 0.0
         self._expects_follow_up = False
 
     @property
@@ -156,7 +156,7 @@ class Engine:
             for index, constraint in step.constrained:
                 if constraint.error and not (sequence := step.seats[index].sequence).has_ended:
                     self._end([sequence.request], Finish("error", constraint.error))
-        num_running, self._step_start_s = self.scheduler.num_running, time.monotonic()
+        num_running, self._last_result_s = self.scheduler.num_running, time.monotonic()
         self.outbox.post(self.scheduler.commit(result))
         self._expects_follow_up = self.scheduler.num_running < num_running
 
@@ -165,7 +165,7 @@ class Engine:
 
         Its next prompt then joins the next step, and not the one after it.
         """
-        spent_ms = 1000 * (time.monotonic() - self._step_start_s)
+        spent_ms = 1000 * (time.monotonic() - self._last_result_s)
         linger_ms = int(min(self.scheduler.least_step_ms - spent_ms - PLANNING_MS, MAX_LINGER_MS))
         if self._expects_follow_up and linger_ms > 1 and not self.scheduler.has_prompts:
             self._has_work.clear()

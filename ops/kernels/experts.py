@@ -3,7 +3,7 @@
 A single token needs no sort, and where its result may have parts, no sum.
 
 The grids depend only on the number of tokens. No value is added atomically, so a result does not
-depend on the order in which programs run. No sum is split, so every result is invariant.
+depend on the order in which programs run. Every result that has one part is invariant.
 """
 
 import triton

@@ -16,6 +16,7 @@ from ops.quantized import INPUT_GROUP, Matrix, Quantized
 
 MANY_TOKENS = 512  # this many or more
 MAX_PARTS_OF_FEW = 7  # for a product of 16 tokens or fewer
+FP8_STAGES = {1: 8, 2: 6, 3: 3}  # by the programs that share an SM, so that all start at once
 
 
 class Tile(NamedTuple):
@@ -60,10 +61,10 @@ def dense_tile(
         is_few = tokens <= 16 and not (_rounds_inputs(weight) and num_inputs > 8192)
         most = min(MAX_PARTS_OF_FEW if is_few else MAX_PRODUCT_PARTS, num_inputs // 512)
         tile = tile._replace(num_parts=max(min(_count_places(tile, weight) // num_tiles, most), 1))
-    if _rounds_inputs(weight):  # all programs start at once, as deep as their SM has room for
-        num_sharing = min(cdiv(num_tiles * tile.num_parts, num_sms), 3)
-        return _fit(tile._replace(num_stages=(8, 6, 3)[num_sharing - 1]), weight, 1, num_sharing)
-    return _fit(tile, weight, itemsize)
+    if not _rounds_inputs(weight):
+        return _fit(tile, weight, itemsize)
+    num_sharing = min(cdiv(num_tiles * tile.num_parts, num_sms), max(FP8_STAGES))
+    return _fit(tile._replace(num_stages=FP8_STAGES[num_sharing]), weight, itemsize, num_sharing)
 
 
 def expert_rows(num_tokens: int, top_k: int, num_experts: int) -> int:
@@ -80,7 +81,7 @@ def expert_tile(num_rows: int, weights: Matrix, itemsize: int, is_single: bool) 
     if _rounds_inputs(weights):
         num_stages = min(num_inputs // INPUT_GROUP + 1, 6 if is_single else 8)
         tile = Tile(num_rows, 64 if is_single else 128, INPUT_GROUP, 4, num_stages)
-        return _fit(tile._replace(num_warps=8) if num_rows == 128 else tile, weights, 1)
+        return _fit(tile._replace(num_warps=8) if num_rows == 128 else tile, weights, itemsize)
     if num_rows == 128:
         tile = Tile(num_rows, 128, 64, 8, 4)
     elif isinstance(weights, Quantized):
@@ -127,7 +128,9 @@ def _count_places(tile: Tile, weight: Matrix) -> int:
 def _fit(tile: Tile, weight: Matrix, itemsize: int, num_sharing: int = 1) -> Tile:
     """Cut a tile down to the registers, and to its share of an SM's shared memory."""
     gpu = chip.current_chip()
-    if (not gpu.is_hopper or itemsize > 2) and not _rounds_inputs(weight):
+    if _rounds_inputs(weight):
+        itemsize = 1
+    elif not gpu.is_hopper or itemsize > 2:
         rows, outputs = min(tile.num_rows, 128), min(tile.num_outputs, 128)
         inputs = min(tile.num_inputs, (256 if rows <= 64 else 128) // itemsize)
         tile = tile._replace(num_rows=rows, num_outputs=outputs, num_inputs=inputs)

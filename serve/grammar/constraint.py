@@ -37,7 +37,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class GrammarConstraint:
-    """`advance` is the loop's. All else belongs to `fill_masks`, which never runs beside it."""
+    """Belongs to `fill_masks`. Between its calls, the loop may `advance` it and read `error`."""
 
     def __init__(self, rules: Rules) -> None:
         self.error: str | None = None

@@ -30,7 +30,8 @@ def call(operation, layout, num_tokens, dtype):
         gains, weights = torch.empty(num_tokens, 8), (matrix(2, 512, 512), matrix(2, 512, 256))
         mix_experts(hidden, gains.int(), gains, *weights, 0, 16, hidden[None])
     else:
-        operation(hidden, matrix(256, 512), hidden[0, :256])
+        is_ours = layout in ("plain", "fp8-rounding")  # which cuBLAS would otherwise take
+        operation(hidden, matrix(256, 512), hidden[0, :256], is_invariant=is_ours)
 
 
 def call_for_compiling():
@@ -39,7 +40,7 @@ def call_for_compiling():
             call(*case)
         return
     for layout in ("plain", *LAYOUTS):
-        for num_tokens in (1, 64, 128, 512):
+        for num_tokens in (1, 64, 128, 256, 512):
             for dtype in (torch.bfloat16, torch.float32):
                 call(gated_linear, layout, num_tokens, dtype)
             call(mix_experts, layout, num_tokens, torch.half)
