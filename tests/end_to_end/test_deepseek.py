@@ -64,6 +64,6 @@ def test_eight_ranks_give_the_output_that_they_give_without_speculation(tmp_path
 def test_so_do_two_over_nccl_with_graphs(tmp_path):
     more = "--tp 2 --dtype float32 --max-total-tokens 4096 --chunked-prefill-size 64"
     more += " --max-running-requests 8 --cuda-graph-bs 1 8"
-    check_that_speculation_changes_nothing(
-        tmp_path, more.split(), num_ranks=2, module="tests.end_to_end.one_card"
-    )
+    # On one card a collective takes so long that the scheduler itself would never draft.
+    launch = {"module": "tests.end_to_end.drafting", "env": {"RECORDS": tmp_path}}
+    check_that_speculation_changes_nothing(tmp_path, more.split(), num_ranks=2, **launch)
