@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from ops import dispatch
+from ops.attention import work
 from serve.request import Sampling
 from serve.runner import warmup
+from tests.drafter import ScriptedDrafter
 from tests.heads import Head
 from tests.models import save_model, worst_error
 from tests.offline import Offline, random_prompts
@@ -47,4 +49,31 @@ def test_the_kernels_speculate(kernel_device, monkeypatch, tmp_path, random_widt
     replies = Offline(tmp_path, chunked_prefill_size=24, **options).generate(prompts, sampling)
 
     assert [(r.tokens, r.effort) for r in replies] == [(r.tokens, r.effort) for r in expected]
+    assert sum(reply.effort.num_accepted_drafts for reply in replies) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the kernels themselves")
+def test_drafts_share_a_prefixs_attention(kernel_device, monkeypatch, tmp_path, random_widths):
+    save_model(tmp_path, "qwen2", vocab_size=8, num_hidden_layers=1)
+    prompts = random_prompts([2, 5, 3], 8, prefix=random_prompts([32], 8, seed=1)[0])
+    sampling, plain = Sampling(max_tokens=9, seed=1), Offline(tmp_path, chunked_prefill_size=48)
+    expected, meetings = plain.generate(prompts, sampling), []
+    trees = ScriptedDrafter.recipe([reply.prompt + reply.tokens for reply in expected], 8)
+
+    def find_runs(spans, *rest):
+        runs = work.find_runs(spans, *rest)
+        meetings.append(runs.prefixes and spans.length.min() > 32 and spans.width.max() > 1)
+        return runs
+
+    monkeypatch.setattr("ops.attention.tiled.find_runs", find_runs)
+    monkeypatch.setattr("ops.attention.tiled.MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(work, "MIN_SHARED_KEYS", 16)
+    monkeypatch.setattr(warmup.Trials, "measure_costs", lambda _: plain.runner.costs)
+    monkeypatch.setattr(dispatch, "uses_kernels", lambda _: True)
+
+    replies = Offline(tmp_path, recipe=trees, chunked_prefill_size=48).generate(prompts, sampling)
+
+    assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected]
+    assert any(meetings)
     assert sum(reply.effort.num_accepted_drafts for reply in replies) > 0
