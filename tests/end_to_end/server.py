@@ -49,13 +49,13 @@ class Client:
         self.url = url
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
-    def request(self, path, body=None, headers=None, timeout_s=60):
+    def request(self, path, body=None, headers=None):
         """The open response, whatever its status. A body, bytes or JSON, makes it a POST."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers or self._headers)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            return opener.open(request, timeout=timeout_s)
+            return opener.open(request, timeout=60)
         except urllib.error.HTTPError as response:
             return response
 

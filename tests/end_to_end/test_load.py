@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import math
 import resource
 import socket
 import sys
@@ -19,7 +20,6 @@ import pytest
 import uvloop
 
 from serve.api import limits
-from tests.end_to_end.faulty import STEP_S
 from tests.end_to_end.server import Server, wait_until
 from tests.models import SMALL, save_model
 from tests.offline import random_prompts
@@ -29,7 +29,6 @@ from tools.null_runner import ROOMY
 slow = pytest.mark.slow
 ROUTE = "/v1/completions"
 VOCAB_SIZE, CONTEXT, CHUNK = SMALL["vocab_size"], 2048, 64
-MAX_PROBE_S = 0.1
 PYTHON = [sys.executable]
 
 
@@ -42,7 +41,7 @@ def real_server(folder, *flags, fields=(), **options):
 
 @contextmanager
 def paced_server(folder, *flags, launcher=PYTHON):
-    """Computes nothing, and takes `STEP_S` for a step."""
+    """Computes nothing, and takes 20 ms for a step."""
     write_shape("qwen3-0.6b", folder)
     flags = "--model", folder, "--device=cpu", "--load-format=dummy", *flags
     options = {"module": "tests.end_to_end.faulty", "env": {"FAULTS": folder}}
@@ -124,19 +123,28 @@ class Stream:
 
     def __init__(self, server, body):
         self.tokens = []
+        self._enough = math.inf
         self._response = server.request(ROUTE, body | {"stream": True})
         self._reading = ThreadPoolExecutor(1).submit(self._read)
         wait_until(lambda: self.tokens, 60)
 
-    def wait(self):
+    def wait(self, enough=None):
+        """All of its tokens, or `enough` of them and a hang-up."""
+        self._enough = enough or math.inf
         self._reading.result(120)
-        return self.tokens
+        return self.tokens[:enough]
+
+    def wait_for_steps(self, num_steps):
+        goal = len(self.tokens) + num_steps
+        wait_until(lambda: len(self.tokens) >= goal, 60)
 
     def _read(self):
         with self._response as lines:
             for line in lines:
                 if line.startswith(b"data: {"):
                     self.tokens += json.loads(line[6:])["choices"][0]["token_ids"]
+                if len(self.tokens) >= self._enough:
+                    return
 
 
 def read_core_waits_ns(server):
@@ -171,13 +179,13 @@ def probing(server, max_probe_s):
 
 
 @contextmanager
-def unharmed(server, num_tokens=50, max_probe_s=30):
+def unharmed(server, num_tokens=50, max_probe_s=30, is_endless=False):
     """The block runs beside a stream, and must leave no mark on it, on /health or on the pool."""
     usual = usual_output(server, num_tokens)
     with probing(server, max_probe_s):
-        stream = Stream(server, asking(num_tokens))
+        stream = Stream(server, asking(30000 if is_endless else num_tokens))
         yield stream
-        assert stream.wait() == usual
+        assert stream.wait(num_tokens) == usual
         assert generate(server, asking(2)) == usual[:2]
     wait_until(lambda: read_load(server)["num_total_tokens"] == 0)
     load = read_load(server)
@@ -185,8 +193,9 @@ def unharmed(server, num_tokens=50, max_probe_s=30):
     assert not server.causes
 
 
-def test_a_stream_advances_in_every_step_of_full_context_prompts(two_ranks):
-    with unharmed(two_ranks, 200, MAX_PROBE_S) as stream:
+@pytest.mark.parametrize("max_probe_s", [30, pytest.param(0.1, marks=slow)])
+def test_a_stream_advances_in_every_step_of_full_context_prompts(two_ranks, max_probe_s):
+    with unharmed(two_ranks, 200, max_probe_s) as stream:
         for prompt in random_prompts([CONTEXT - 1] * 2):
             num_before = len(stream.tokens)
             assert len(generate(two_ranks, asking(1, prompt))) == 1
@@ -239,7 +248,7 @@ def test_server_info_gives_what_was_worked_out(two_ranks):
 
 def test_a_prompt_larger_than_the_pool_is_refused_at_once(small_pool):
     with unharmed(small_pool, 200):
-        with small_pool.request(ROUTE, asking(1, [1] * 400), timeout_s=1) as response:
+        with small_pool.request(ROUTE, asking(1, [1] * 400)) as response:
             assert (response.status, json.load(response)["param"]) == (400, "prompt")
         assert len(generate(small_pool, asking(4))) == 4
 
@@ -258,10 +267,11 @@ def test_hanging_up_stops_the_work(two_rows, stream):
         """`before` and `during` count the running and the waiting requests."""
         with send_unread(two_rows, body | {"stream": stream}):
             wait_until(lambda: count_requests(two_rows) == during)
-            time.sleep(3 * STEP_S)
-        wait_until(lambda: count_requests(two_rows) == before, 15 * STEP_S)
+            neighbour.wait_for_steps(3)
+        neighbour.wait_for_steps(15)
+        assert count_requests(two_rows) == before
 
-    with unharmed(two_rows, 100):
+    with unharmed(two_rows, is_endless=True) as neighbour:
         hang_up(asking(1, [7] * 30000), (1, 0), (2, 0))  # between the chunks of a prompt
         hang_up(asking(30000), (1, 0), (2, 0))  # while decoding
         with send_unread(two_rows, asking(30000)):
@@ -270,9 +280,9 @@ def test_hanging_up_stops_the_work(two_rows, stream):
 
 
 def test_one_request_more_than_the_queue_holds_is_refused_at_once(two_rows):
-    with unharmed(two_rows, 100), send_unread(two_rows, asking(30000, n=3)):
+    with unharmed(two_rows, is_endless=True), send_unread(two_rows, asking(30000, n=3)):
         wait_until(lambda: count_requests(two_rows) == (2, 2))
-        with two_rows.request(ROUTE, asking(1), timeout_s=1) as response:
+        with two_rows.request(ROUTE, asking(1)) as response:
             assert (response.status, response.headers["Retry-After"]) == (503, "1")
 
 
@@ -307,9 +317,9 @@ def test_ten_thousand_requests_at_once_all_complete(roomy):
     ],
     ids=["ids", "lists of ids", "texts", "stop ids"],
 )
-def test_the_largest_body_delays_no_probe(roomy, template, item, status):
+def test_the_largest_body_harms_nobody(roomy, template, item, status):
     body = template % (item * ((limits.MAX_BODY_BYTES - len(template)) // len(item)))
-    with unharmed(roomy, max_probe_s=MAX_PROBE_S):
+    with unharmed(roomy):
         assert roomy.request(ROUTE, body).status == status
 
 

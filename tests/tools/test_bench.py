@@ -120,10 +120,11 @@ def test_the_server_takes_a_request_of_each_feature(server, name):
     assert run_job(server, group.jobs[0], **group.sampling)
 
 
-def test_features_are_timed(capsys, monkeypatch, server):
+@pytest.mark.parametrize(("command", "column"), [("features", "cpu_s"), ("probes", "median_ms")])
+def test_features_are_timed(capsys, monkeypatch, server, command, column):
     monkeypatch.setattr("tools.bench.null_server.null_server", lambda _: nullcontext(server))
-    main(["features", "--only", "huge", "--rounds", "1"])
-    assert capsys.readouterr().out.split()[0] == "cpu_s"
+    main([command, "--only", "huge", "--rounds", "1"])
+    assert capsys.readouterr().out.split()[0] == column
 
 
 def test_a_plot_needs_a_workload_in_common(tmp_path):

@@ -12,6 +12,7 @@ import uvloop
 from tools.bench.client import BenchError, connect
 from tools.bench.drafts import measure_drafts
 from tools.bench.features import FEATURES, measure_features
+from tools.bench.probes import measure_probes
 from tools.bench.report import Figures, Report, format_table, read_report
 from tools.bench.routes import ROUTES
 from tools.bench.run import measure
@@ -85,6 +86,14 @@ def features(options: argparse.Namespace) -> None:
         print(format_table(uvloop.run(measure_features(server, options.only, options.rounds))))
 
 
+def probes(options: argparse.Namespace) -> None:
+    """Measure how long /health waits under those loads."""
+    from tools.bench.null_server import null_server
+
+    with null_server(options.step_ms) as server:
+        print(format_table(uvloop.run(measure_probes(server.url, options.only, options.rounds))))
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
@@ -154,9 +163,10 @@ def _build_parser() -> argparse.ArgumentParser:
     option("--tokens", type=_count, default=512, help="of each stream (default: %(default)s)")
     _add_null_server_options(option)
 
-    option = command(features, _list_workloads(FEATURES))
-    option("--only", nargs="+", choices=FEATURES, default=list(FEATURES), help="default: all")
-    _add_null_server_options(option)
+    for action in (features, probes):
+        option = command(action, _list_workloads(FEATURES))
+        option("--only", nargs="+", choices=FEATURES, default=list(FEATURES), help="default: all")
+        _add_null_server_options(option)
     return parser
 
 

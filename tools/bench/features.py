@@ -104,11 +104,17 @@ def queue(rng: Random) -> list[Group]:
     return [Group([Job([], 2000 * 4)] * 25, 25, fields)]
 
 
+def bulk(rng: Random) -> list[Group]:
+    """A body near the limit: 24 prompts of 100,000 tokens, 1 token out."""
+    fields = {"prompt": [tokens(rng, 100_000) for _ in range(24)], "max_tokens": 1}
+    return [Group([Job([], 24)], 1, fields)]
+
+
 FEATURES: dict[str, Workload] = {
     each.__name__: each
     for each in (
         *(plain, logprobs, top_logprobs, stops, biases, schema, tools),
-        *(history, choices, pressure, prefix, huge, throng, queue),
+        *(history, choices, pressure, prefix, huge, throng, queue, bulk),
     )
 }
 

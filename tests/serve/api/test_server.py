@@ -1,10 +1,11 @@
 import logging
+import threading
 from contextlib import suppress
 
 import openai
 import pytest
 
-from serve.api import limits
+from serve.api import limits, pipeline, prompts
 from serve.health import Health
 from serve.request import Finish
 
@@ -39,6 +40,25 @@ def test_health_generate_gives_up_on_a_stuck_engine(server, monkeypatch):
     server.runner.may_run.clear()
     assert server.fetch("/health_generate").status == 503
     assert not server.scheduler.requests
+
+
+@pytest.mark.parametrize(("module", "name"), [(pipeline, "parse"), (prompts, "_decode_slice")])
+def test_health_answers_in_the_midst_of_a_large_body(server, monkeypatch, module, name):
+    has_begun, may_end, real = threading.Event(), threading.Event(), getattr(module, name)
+
+    def held(*arguments):
+        has_begun.set()
+        may_end.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(module, name, held)
+    client = server.begin(prompt=[10000] * 50000, max_tokens=1)
+    try:
+        assert has_begun.wait(60)
+        assert server.fetch("/health").status == 200
+    finally:
+        may_end.set()
+    assert server.finish(client).status == 200
 
 
 def test_models(server):
