@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from launch.cgroups import read_cpu_quota
 from launch.errors import LaunchError
 from launch.world import World
 
@@ -68,9 +69,9 @@ def _first_line(error: Exception) -> str:
 
 
 def _share_cores(world: World) -> None:
-    """Divide the CPU set among the node's ranks, unless the user has chosen a thread count."""
+    """Divide the cores among the node's ranks, unless the user has chosen a thread count."""
     torchruns_default = "1" if world.local_size > 1 else None
     if os.environ.get("OMP_NUM_THREADS") in (None, torchruns_default):
         num_cpus = len(psutil.Process().cpu_affinity())
-        num_cores = min(num_cpus, psutil.cpu_count(logical=False) or num_cpus)
-        torch.set_num_threads(max(1, num_cores // world.local_size))
+        num_cores = min(num_cpus, psutil.cpu_count(logical=False) or num_cpus, read_cpu_quota())
+        torch.set_num_threads(max(1, int(num_cores) // world.local_size))

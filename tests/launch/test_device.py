@@ -28,11 +28,12 @@ def test_ranks_need_a_gpu_each(monkeypatch, local_size, base_gpu_id):
 
 
 @pytest.mark.parametrize(
-    ("local_size", "variable", "expected"),
-    [(2, "1", [6]), (16, "1", [1]), (2, "3", []), (1, "1", [])],
+    ("local_size", "variable", "quota", "expected"),
+    [(2, "1", 99, [6]), (2, "1", 4.5, [2]), (16, "1", 99, [1]), (2, "3", 99, []), (1, "1", 99, [])],
 )
-def test_ranks_share_the_cpu_set_unless_the_user_chose(monkeypatch, local_size, variable, expected):
+def test_ranks_share_the_cores_by_default(monkeypatch, local_size, variable, quota, expected):
     counts = []
+    monkeypatch.setattr(device, "read_cpu_quota", lambda: quota)
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(12))
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)

@@ -1,8 +1,10 @@
+import math
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from launch.cgroups import read_cpu_quota
 from launch.memory import free_host_bytes
 
 MACHINE = 1000
@@ -51,8 +53,26 @@ CASES = {
 @pytest.mark.parametrize(("groups", "files", "expected"), CASES.values(), ids=CASES)
 def test_the_tightest_limit_counts(groups, files, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=MACHINE))
+    write_cgroups(tmp_path, groups, files)
+    assert free_host_bytes(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        (None, {}, math.inf),
+        ("0::/job/task", {"job/cpu.max": "250000 100000", "job/task/cpu.max": "max 100000"}, 2.5),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": 4000, "cpu/cpu.cfs_period_us": 1000}, 4),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 1000}, math.inf),
+    ],
+)
+def test_the_tightest_quota_counts(groups, files, expected, tmp_path):
+    write_cgroups(tmp_path, groups, files)
+    assert read_cpu_quota(tmp_path) == expected
+
+
+def write_cgroups(root, groups, files):
     texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (texts | ({"proc/self/cgroup": groups} if groups else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert free_host_bytes(tmp_path) == expected
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
