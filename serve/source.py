@@ -38,15 +38,16 @@ def open_source(config: Config, world: World) -> Source:
     """The config comes first, so that a model which cannot be served costs no long download."""
     store, may_download = connect_store(world), world.local_rank == 0
     with _first_rank_first(store, world, "config"):
-        folder = find_config_folder(config, may_download=may_download)
-    model_config = read_model_config(config, folder)
+        config_folder = find_config_folder(config, may_download=may_download)
+    model_config = read_model_config(config, config_folder)
     with _first_rank_first(store, world, "weights"):
         folders = find_folders(config, may_download=may_download)
-        if config.speculative_algorithm != "NONE":
-            find_draft_folder(config, may_download=may_download)
+        is_drafting = config.speculative_algorithm != "NONE"
+        draft = find_draft_folder(config, may_download=may_download) if is_drafting else None
     if world.size > world.local_size:
-        paths = [folders.model / "config.json", *list_weight_files(config, folders.model)]
-        check_same(store, world.rank, "model", fingerprint(paths))
+        for topic, folder in (("model", folders.model), ("draft", draft)):
+            paths = _list_model_files(config, folder) if folder else []
+            check_same(store, world.rank, topic, fingerprint(paths))
     return Source(folders, model_config)
 
 
@@ -54,6 +55,10 @@ def list_weight_files(config: Config, folder: Path) -> list[Path]:
     """Those that exist: the loader reports any that do not."""
     paths = [] if config.load_format == "dummy" else list_files(folder)
     return [path for path in paths if path.exists()]
+
+
+def _list_model_files(config: Config, folder: Path) -> list[Path]:
+    return [*folder.glob("config.json"), *list_weight_files(config, folder)]
 
 
 @contextmanager

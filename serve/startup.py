@@ -32,7 +32,7 @@ BuildRunner = Callable[[Config, ModelConfig, Path, torch.device, Shard], StepRun
 GPU_OPTIONS = ("base_gpu_id", "cuda_graph_bs", "cuda_graph_max_bs")
 NODE_OPTIONS = (  # these may differ between nodes
     *("model_path", "tokenizer_path", "served_model_name", "revision", "download_dir"),
-    "speculative_draft_model_path",
+    *("speculative_draft_model_path", "config", "chat_template", "batch_input", "batch_output"),
     *("host", "port", "api_key", "admin_api_key", "allowed_hosts"),
     *("device", "tp_size", "base_gpu_id", "log_level"),
 )

@@ -343,14 +343,17 @@ def test_nodes_with_different_flags_stop(launch_nodes):
 
 
 @slow
-def test_nodes_with_different_models_stop(launch_nodes, model, tmp_path):
+@pytest.mark.parametrize(
+    ("topic", "flag"), [("model", "--model"), ("draft", "--speculative-draft-model")]
+)
+def test_nodes_with_different_models_stop(launch_nodes, model, tmp_path, topic, flag):
     config = json.loads((model / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     dummy = ["--load-format", "dummy"]
-    first, second = launch_nodes(dummy, [*dummy, "--model", tmp_path])
+    first, second = launch_nodes([*dummy, flag, model], [*dummy, flag, tmp_path])
     assert all(node.wait_for_exit(120) != 0 for node in (first, second))
     (cause,) = first.causes + second.causes
-    assert "same model, but config.json is" in cause
+    assert f"same {topic}, but config.json is" in cause
 
 
 @slow
