@@ -16,7 +16,6 @@ from serve.outbox import Outbox
 from serve.plan import HalfStep, Kind, PendingStep, StepPlan, StepResult
 from serve.request import Finish, Request, Unavailable
 from serve.scheduler.scheduler import Scheduler
-from serve.scheduler.step import Step
 
 # What a waiting request holds, with its connection, its text and its copies of the tokens.
 BYTES_PER_REQUEST = 32 * 1024
@@ -47,6 +46,7 @@ class Engine:
         self.scheduler = scheduler
         self.outbox = Outbox()
         self.is_idle = True  # no step is in flight, and none is due
+        self.is_loading = False  # new weights
         self._max_queued_requests = max_queued_requests or math.inf
         self._max_queued_bytes = max_queued_bytes
         seeds = random.Random(seed)
@@ -55,7 +55,6 @@ class Engine:
         self._is_draining = False
         self._is_paused = False
         self._updates: deque[Update] = deque()
-        self._masked: Step | None = None  # the next to be committed, if it has masks
         self._last_result_s = 0.0
         self._expects_follow_up = False
 
@@ -111,7 +110,6 @@ class Engine:
             self.fail_all(REPLACED)
         update = Update(folder, asyncio.get_running_loop().create_future())
         self._updates.append(update)
-        self.scheduler.admits_new = False
         self._has_work.set()
         return await asyncio.shield(update.failure)
 
@@ -120,7 +118,7 @@ class Engine:
             is_flushed = self.scheduler.pool.flush()
             assert is_flushed
         self._updates.popleft().failure.set_result(failure)
-        self.scheduler.admits_new = not self._updates
+        self.is_loading = False
 
     def fail_all(self, finish: Finish) -> None:
         """End every request now, each with this last output."""
@@ -131,15 +129,17 @@ class Engine:
 
     def plan(self) -> StepPlan:
         scheduler = self.scheduler
-        if not self._is_paused and (plan := scheduler.plan()):
+        if not self._is_paused and (plan := scheduler.plan(admits_new=not self._updates)):
             self.is_idle = False
             return plan
-        if self._updates and self._is_paused:
+        if not self._updates:
+            return StepPlan(Kind.STOP if self._is_draining and not self.is_busy else Kind.IDLE)
+        if self._is_paused:
             scheduler.preempt_all()
-        if self._updates and not scheduler.num_running and not scheduler.has_steps:
-            self.is_idle = True  # loading takes as long as it takes
-            return StepPlan.to_load(self._updates[0].folder)
-        return StepPlan(Kind.STOP if self._is_draining and not self.is_busy else Kind.IDLE)
+        if scheduler.num_running or scheduler.has_steps:
+            return StepPlan(Kind.IDLE)
+        self.is_idle = self.is_loading = True  # idle, as loading takes as long as it takes
+        return StepPlan.to_load(self._updates[0].folder)
 
     def finish_under_masks(self, half: HalfStep) -> Callable[[], PendingStep]:
         """For the one step in flight, whose constraints so know their last tokens.
@@ -147,15 +147,9 @@ class Engine:
         The call that this returns blocks. The next step may be planned while it runs.
         """
         step = self.scheduler.newest_step
-        self._masked = step
         return lambda: half.finish(fill_masks(step.find_trees(half.wait_for_drafts())))
 
     def commit(self, result: StepResult) -> None:
-        if step := self._masked:
-            self._masked = None
-            for index, constraint in step.constrained:
-                if constraint.error and not (sequence := step.seats[index].sequence).has_ended:
-                    self._end([sequence.request], Finish("error", constraint.error))
         num_running, self._last_result_s = self.scheduler.num_running, time.monotonic()
         self.outbox.post(self.scheduler.commit(result))
         self._expects_follow_up = self.scheduler.num_running < num_running

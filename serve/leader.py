@@ -131,6 +131,8 @@ class Leader:
         if self._engine is None:
             is_joining = watchdog.phase is Phase.JOINING
             return Health("loading", "starting the ranks" if is_joining else "loading the model")
+        if self._engine.is_loading:
+            return Health("loading", "loading new weights")
         return Health("ready", "idle" if self._engine.is_idle else "steps are advancing")
 
 

@@ -69,11 +69,11 @@ async def resume(request: web.Request, model: ServedModel, access: Access) -> we
 
 
 async def flush_cache(request: web.Request, model: ServedModel, access: Access) -> web.Response:
-    """The steps of requests that have ended are always waited for: no client can see them."""
+    """The last steps of ended or retracted requests are waited for: no client can see them."""
     access.check_admin(request.headers)
     deadline = time.monotonic() + _read_timeout_s(request.query.get("timeout", "0"))
     while not model.engine.scheduler.pool.flush():
-        if model.engine.is_busy and time.monotonic() >= deadline:
+        if model.engine.scheduler.num_running and time.monotonic() >= deadline:
             return web.Response(status=400, text="Cache not flushed: requests are running.\n")
         await asyncio.sleep(FLUSH_POLL_S)
     return web.Response(text="Cache flushed.\n")

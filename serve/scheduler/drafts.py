@@ -56,24 +56,13 @@ class DraftPolicy:
         return streams._replace(num_tokens=sum(step.widths))
 
     def review(self, step: Step, result: StepResult, stats: StepStats) -> None:
-        """Learn from a step, and take back the lengths that its rejected drafts had added."""
         if not step.num_streams:
             return
         num_drafts = np.array(step.widths[: step.num_streams]) - 1
         num_tokens = np.fromiter(map(len, result.tokens), np.int32, step.num_streams)
         num_accepted = np.maximum(num_tokens - 1, 0)
         self.observe(step.stream_rows, num_drafts, num_accepted, result.guessed)
-        for seat in step.seats[: step.num_streams]:
-            seat.sequence.effort.num_steps += 1
-        for index in np.flatnonzero(num_drafts).tolist():
-            seat, drafted, accepted = (
-                step.seats[index],
-                int(num_drafts[index]),
-                int(num_accepted[index]),
-            )
-            seat.length -= drafted - accepted
-            seat.sequence.effort.num_drafts += drafted
-            seat.sequence.effort.num_accepted_drafts += accepted
+        step.settle_drafts(num_drafts, num_accepted)
         stats.count_drafts(step.num_streams, int(num_drafts.sum()), int(num_accepted.sum()))
 
     def choose(self, rows: Ints, spare_slots: Ints, streams: Streams) -> Ints:

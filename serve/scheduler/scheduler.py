@@ -1,6 +1,7 @@
 """The contents of each step, and what its result means for each request."""
 
 from collections import deque
+from collections.abc import Iterator
 
 from serve.plan import Capacity, StepCosts, StepPlan, StepResult
 from serve.request import Finish, Output, Request
@@ -33,9 +34,8 @@ class Scheduler:
     ) -> None:
         self.capacity = capacity
         self.pool = PagePool(capacity.num_pages, capacity.page_size, shares_prefixes)
-        self.progress = 0  # grows whenever some request gets further than it has been
+        self.progress = 0  # grows whenever a request gets further
         self.least_step_ms = 0.0  # predicted, for the step planned last
-        self.admits_new = True  # if not, only requests that were preempted take a seat
         self.stats = StepStats()
         self._costs = costs
         self._splits_prompts = splits_prompts
@@ -45,6 +45,8 @@ class Scheduler:
             DraftPolicy(capacity, costs) if capacity.max_width > 1 else NoDrafts()
         )
         self._in_flight: deque[Step] = deque()
+        # How far prompts have got since the last output. Only work repeated without any is a stall.
+        self._furthest: dict[Sequence, int] = {}
 
     @property
     def requests(self) -> list[Request]:
@@ -87,6 +89,7 @@ class Scheduler:
         """End a request wherever it is. One that has already ended is left alone."""
         if sequence := self._sequences.pop(request, None):
             sequence.has_ended = True
+            self._furthest.pop(sequence, None)
             self._seating.remove(sequence)
 
     def cut_short(self, request: Request, finish: Finish) -> Output:
@@ -97,13 +100,17 @@ class Scheduler:
 
     def preempt_all(self) -> None:
         self._seating.preempt_all()
+        self._furthest.clear()
 
-    def plan(self) -> StepPlan | None:
-        """The next step, or None if nothing can run before the steps in flight are committed."""
-        step = Step()
-        may_admit = self._seating.make_room(step)
+    def plan(self, admits_new: bool = True) -> StepPlan | None:
+        """The next step, or None if nothing can run before the steps in flight are committed.
+
+        Without `admits_new`, only requests that were preempted take a seat.
+        """
+        step, seating = Step(), self._seating
+        admitted = seating.admit(step, admits_new) if seating.make_room(step) else iter(())
         streams = self._drafts.widen(step, self._add_streams(step))
-        self._add_prompts(step, streams, may_admit)
+        self._add_prompts(step, streams, admitted)
         if not step.seats:
             return None
         self._drafts.start(step.admissions.rows)
@@ -114,13 +121,15 @@ class Scheduler:
     def commit(self, result: StepResult) -> list[tuple[Request, Output]]:
         """Take in the result of the oldest step in flight."""
         step = self._in_flight.popleft()
-        spoiled = [s.request for s in step.hand_out_scores(result.scores) if not s.has_ended]
-        outputs = [(request, self.cut_short(request, NOT_FINITE)) for request in spoiled]
+        outputs = [
+            (sequence.request, self.cut_short(sequence.request, failure))
+            for sequence, failure in self._find_failures(step, result)
+            if not sequence.has_ended
+        ]
         self._drafts.review(step, result, self.stats)
         for index, (seat, tokens) in enumerate(zip(step.seats, result.tokens, strict=False)):
             if not tokens:
-                seat.is_spoiled = True
-                self.pool.quarantine(seat.lease)
+                self._spoil(seat)
             if not (sequence := seat.sequence).has_ended:
                 finish = self._append(seat, tokens)
                 output = sequence.make_output(tokens, result.logprobs.get(index), finish)
@@ -128,6 +137,18 @@ class Scheduler:
         self._count_step(step, result, outputs)
         self._seating.end_step(step)
         return outputs
+
+    def _find_failures(self, step: Step, result: StepResult) -> Iterator[tuple[Sequence, Finish]]:
+        for seat in step.hand_out_scores(result.scores):
+            self._spoil(seat)
+            yield seat.sequence, NOT_FINITE
+        for index, constraint in step.constrained:
+            if constraint.error:
+                yield step.seats[index].sequence, Finish("error", constraint.error)
+
+    def _spoil(self, seat: Seat) -> None:
+        seat.is_spoiled = True
+        self.pool.quarantine(seat.lease)
 
     def _add_streams(self, step: Step) -> Streams:
         shared_pages = total_shared_pages = num_keys = 0
@@ -144,9 +165,8 @@ class Scheduler:
         num_shared = total_shared_pages * self.capacity.page_size
         return Streams(step.num_streams, step.num_streams, num_keys - num_shared, num_shared)
 
-    def _add_prompts(self, step: Step, streams: Streams, may_admit: bool) -> None:
+    def _add_prompts(self, step: Step, streams: Streams, admitted: Iterator[Seat]) -> None:
         seating = self._seating
-        admitted = seating.admit(step, self.admits_new) if may_admit else iter(())
         seat = seating.unfinished or next(admitted, None)
         if seat is None:
             return
@@ -172,8 +192,6 @@ class Scheduler:
     def _append(self, seat: Seat, tokens: list[int]) -> Finish | None:
         sequence = seat.sequence
         finish = sequence.append(tokens) if tokens else NOT_FINITE
-        if seat.is_leaving:  # preempted while this step ran
-            self._seating.waiting.num_tokens += len(tokens)
         length = len(sequence.tokens) - 1
         if finish:
             self.remove(sequence.request)
@@ -185,9 +203,12 @@ class Scheduler:
         self, step: Step, result: StepResult, outputs: list[tuple[Request, Output]]
     ) -> None:
         self.progress += len(outputs)
-        if step.unfinished_end > (last := step.seats[-1].sequence).furthest:
+        last = step.seats[-1]
+        if outputs:
+            self._furthest.clear()
+        elif step.unfinished_end > self._furthest.get(last.sequence, 0) and not last.is_leaving:
             self.progress += 1
-            last.furthest = step.unfinished_end
+            self._furthest[last.sequence] = step.unfinished_end
         self.stats.count_step(
             sum([len(output.tokens) for _, output in outputs]),
             step.num_streams,

@@ -24,7 +24,6 @@ class Sequence:
     constraint: Constraint | None
     has_ended: bool = False
     num_cached_tokens: int = -1  # found in the cache when first admitted
-    furthest: int = 0  # the end of the furthest chunk computed so far
     seat: "Seat | None" = None
     effort: Effort = field(default_factory=Effort)
     prompt_logprobs: list[Logprobs] | None = None  # so far; None once delivered, or if not wanted

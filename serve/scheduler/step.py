@@ -10,7 +10,7 @@ import numpy as np
 from serve.plan import PAGE, ROW, SCORE, Ints, Kind, StepPlan, Tree
 from serve.request import Constraint, Logprobs
 from serve.scheduler.admissions import Admissions
-from serve.scheduler.sequence import Seat, Sequence
+from serve.scheduler.sequence import Seat
 
 
 class Step:
@@ -21,7 +21,7 @@ class Step:
         self.unfinished_end = 0  # where the last chunk ends, if that is short of its prompt's end
         self.admissions = Admissions()
         self.constrained: list[tuple[int, Constraint]] = []  # with its index among the seats
-        self._scored: list[tuple[Sequence, int]] = []  # with its number of the plan's scores
+        self._scored: list[tuple[Seat, int]] = []  # with its number of the plan's scores
         self._scores: list[tuple[int, int]] = []
         self._pages = array("I"), array("I"), array("I")  # unsigned arrays fill faster
         self._rows: list[int] = []
@@ -54,13 +54,23 @@ class Step:
             self.widths[index] += count
             self._rows[4 * index + 1] += count
 
+    def settle_drafts(self, num_drafts: Ints, num_accepted: Ints) -> None:
+        """Take back the lengths that rejected drafts had added, and note each request's effort."""
+        for seat in self.seats[: self.num_streams]:
+            seat.sequence.effort.num_steps += 1
+        for index in np.flatnonzero(num_drafts).tolist():
+            seat, effort = self.seats[index], self.seats[index].sequence.effort
+            seat.length -= int(num_drafts[index] - num_accepted[index])
+            effort.num_drafts += int(num_drafts[index])
+            effort.num_accepted_drafts += int(num_accepted[index])
+
     def add_chunk(self, seat: Seat, width: int) -> None:
         sequence, start, end = seat.sequence, seat.length, seat.length + width
         tokens = sequence.tokens
         if scored := range(max(sequence.first_unscored, start + 1), min(end + 1, len(tokens))):
             offset = sum(self.widths) - start - 1
             self._scores += [(offset + index, tokens[index]) for index in scored]
-            self._scored.append((sequence, len(scored)))
+            self._scored.append((seat, len(scored)))
         self._tokens += tokens[start:end]
         self.unfinished_end = end if end < len(tokens) else 0
         self.add_row(seat, width, 0)
@@ -85,15 +95,15 @@ class Step:
             tokens=np.array(self._tokens, np.int32),
         )
 
-    def hand_out_scores(self, scores: Iterable[Logprobs]) -> Iterator[Sequence]:
-        """Give each sequence its own. Yields those whose scores are not finite."""
+    def hand_out_scores(self, scores: Iterable[Logprobs]) -> Iterator[Seat]:
+        """Give each sequence its own. Yields the seats whose scores are not finite."""
         rest = iter(scores)
-        for sequence, count in self._scored:
-            own = list(islice(rest, count))
+        for seat, count in self._scored:
+            sequence, own = seat.sequence, list(islice(rest, count))
             assert sequence.prompt_logprobs is not None
             sequence.prompt_logprobs += own
             if not math.isfinite(sum(score.chosen for score in own)):
-                yield sequence
+                yield seat
 
     def find_trees(self, drafts: Ints) -> list[Tree]:
         """The constrained rows' nodes. `drafts` is as `HalfStep.wait_for_drafts` gives them."""

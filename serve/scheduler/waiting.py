@@ -11,7 +11,7 @@ class WaitingLine:
 
     def __init__(self) -> None:
         self.num_sequences = self.num_tokens = 0
-        self._lines: dict[int, OrderedDict[Sequence, None]] = {}
+        self._lines: dict[int, OrderedDict[Sequence, int]] = {}  # with the tokens counted
         self._priorities: list[int] = []  # ascending
 
     def __contains__(self, sequence: Sequence) -> bool:
@@ -26,15 +26,14 @@ class WaitingLine:
         if (priority := sequence.request.priority) not in self._lines:
             self._lines[priority] = OrderedDict()
             insort(self._priorities, priority)
-        self._lines[priority][sequence] = None
+        self._lines[priority][sequence] = len(sequence.tokens)
         self._lines[priority].move_to_end(sequence, last=not at_front)
         self.num_sequences += 1
         self.num_tokens += len(sequence.tokens)
 
     def remove(self, sequence: Sequence) -> None:
         priority = sequence.request.priority
-        del self._lines[priority][sequence]
+        self.num_tokens -= self._lines[priority].pop(sequence)
         if not self._lines[priority]:
             del self._lines[priority], self._priorities[bisect_left(self._priorities, priority)]
         self.num_sequences -= 1
-        self.num_tokens -= len(sequence.tokens)

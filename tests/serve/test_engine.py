@@ -51,6 +51,23 @@ def test_the_loop_idles_serves_and_ends_after_a_drain(depth):
     assert [output.finish.reason for output in outputs if output.finish] == ["length"] * 2
 
 
+def test_a_drain_waits_for_an_update_of_the_weights(tmp_path):
+    async def scenario():
+        engine, runner, (request,) = make_engine(), NullRunner(), make_requests(1)
+        engine.submit([request])
+        in_flight = runner.launch(engine.plan())
+        update = asyncio.create_task(engine.update_weights(tmp_path, abort_all=True))
+        await asyncio.sleep(0)
+        engine.drain()
+        assert engine.plan().kind is Kind.IDLE
+        engine.commit(in_flight.wait())
+        assert (engine.plan().kind, engine.is_loading) == (Kind.LOAD, True)
+        engine.finish_update(None)
+        assert (await update, engine.is_loading, engine.plan().kind) == (None, False, Kind.STOP)
+
+    asyncio.run(scenario())
+
+
 def test_a_batch_that_overflows_the_queue_is_refused_whole():
     engine = make_engine(max_queued_requests=3)
     engine.submit(make_requests(2))

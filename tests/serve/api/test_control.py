@@ -95,6 +95,15 @@ def test_a_pause_holds_requests_until_generation_continues(server, mode):
     server.assert_unharmed()
 
 
+def test_a_flush_after_a_retraction_waits_for_the_steps_in_flight(server, monkeypatch):
+    with begin(server, text="a"):
+        server.runner.may_run.clear()
+        assert server.fetch("/pause_generation", {"mode": "retract"}).status == 200
+        flush, pool = server.scheduler.pool.flush, server.scheduler.pool
+        monkeypatch.setattr(pool, "flush", lambda: flush() or server.runner.may_run.set())
+        assert server.fetch("/flush_cache").status == 200
+
+
 def test_an_update_of_the_weights_always_needs_the_admin_key(server, launch, tmp_path):
     path, body = "/update_weights_from_disk", {"model_path": str(tmp_path)}
     assert server.fetch(path, body).status == 403

@@ -213,6 +213,7 @@ class Simulation:
         self.outputs = {}
         self.aborted = set()
         self.plans = []
+        self.admits_new = True
         self._depth = depth
 
     @property
@@ -235,7 +236,7 @@ class Simulation:
         self.aborted.add(request)
 
     def launch(self):
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self.admits_new)
         if plan is None:
             assert self.device.in_flight or not self.scheduler.requests
         else:

@@ -112,6 +112,41 @@ def test_progress_counts_chunks_and_tokens():
     assert simulation.scheduler.progress == 3 + 5
 
 
+@pytest.mark.parametrize("num_steps", [2, 6], ids=["in its prompt", "in its output"])
+def test_computing_a_retracted_request_again_is_progress(num_steps):
+    simulation = Simulation(max_chunk=16, policy={"shares_prefixes": False})
+    simulation.add(DOCUMENT, max_tokens=20)
+    for _ in range(num_steps):
+        simulation.step()
+    simulation.scheduler.preempt_all()
+    simulation.step()
+    simulation.step()
+    while simulation.scheduler.requests:
+        before = simulation.scheduler.progress
+        simulation.step()
+        assert simulation.scheduler.progress > before
+
+
+def test_chunks_that_are_repeated_with_no_output_between_are_no_progress():
+    simulation = Simulation(max_chunk=16, depth=1, policy={"shares_prefixes": False})
+    simulation.add(DOCUMENT)
+    for _ in range(3):
+        simulation.step()
+        simulation.scheduler._seating.preempt_all()  # as a fault in the policy might
+    assert simulation.scheduler.progress == 1
+
+
+def test_non_finite_prompt_logprobs_take_their_pages_out_of_the_cache():
+    simulation = Simulation(max_chunk=16)
+    failing = simulation.add(DOCUMENT, top_logprobs=0, prompt_logprobs_start=1)
+    simulation.launch()
+    simulation.device.in_flight[0].result.scores[3].chosen = math.nan
+    simulation.commit()
+    assert simulation.outputs.pop(failing)[-1].finish.reason == "error"
+    assert simulation.serve(DOCUMENT) == 0
+    simulation.check_accounts()
+
+
 def test_an_admission_carries_the_sampling_settings():
     simulation = Simulation()
     settings = {"temperature": 0.5, "top_k": 3, "top_p": 0.25, "top_logprobs": 2}
@@ -153,7 +188,7 @@ def test_while_none_is_admitted_a_preempted_request_ends_even_behind_an_urgent_o
         simulation.add([token], max_tokens=28)
     while not simulation.scheduler.num_preemptions:
         simulation.step()
-    simulation.scheduler.admits_new = False
+    simulation.admits_new = False
     urgent = simulation.add([3], priority=1)
     while len(simulation.scheduler.requests) > 1:
         simulation.step()
