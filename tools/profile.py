@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import profile, record_function
@@ -19,7 +20,7 @@ from launch.world import read_world
 from model.sharding import Shard
 from serve.config import parse_config
 from serve.download import find_draft_folder, find_folders
-from serve.plan import PendingStep, StepPlan
+from serve.plan import Capacity, PendingStep, StepPlan
 from serve.runner.build import build_runner
 from serve.runner.runner import Runner
 from serve.runner.warmup import trial_plan
@@ -34,6 +35,7 @@ class Shape(NamedTuple):
     context: int
     chunk: int = 0
     num_drafts: int = 0  # of each stream
+    shared: int = 0  # leading tokens of the context that all rows have in common
 
 
 def run_steps(runner: Runner, plan: StepPlan) -> tuple[float, float]:
@@ -70,15 +72,25 @@ def attribute(events: list[Any]) -> tuple[Counter[str], Counter[str]]:
     return micros, calls
 
 
-def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
-    capacity, num_drafts = runner.capacity, shape.num_streams * shape.num_drafts
+def make_plan(capacity: Capacity, vocab_size: int, shape: Shape) -> StepPlan:
+    num_drafts = shape.num_streams * shape.num_drafts
     if shape.num_drafts >= capacity.max_width or num_drafts > capacity.max_drafts:
         raise SystemExit(f"the --speculative flags do not allow {shape.num_drafts} drafts each")
     widths = [1 + shape.num_drafts] * shape.num_streams + [shape.chunk] * bool(shape.chunk)
     if len(widths) > capacity.num_rows:
         raise SystemExit(f"the step has {len(widths)} rows; raise --max-running-requests")
+    if not shape.shared <= shape.context < capacity.max_length - max(widths):
+        raise SystemExit(f"SHARED must fit in CONTEXT, and that in {capacity.max_length} tokens")
     plan = trial_plan(capacity, vocab_size, widths, shape.context)
     plan.num_streams, plan.tokens = shape.num_streams, plan.tokens[: shape.chunk]
+    num_shared_pages, indices = shape.shared // capacity.page_size, plan.pages["index"]
+    plan.pages["page"] = np.where(indices < num_shared_pages, indices, plan.pages["page"])
+    plan.rows["shared_pages"][1 : shape.num_streams] = num_shared_pages
+    return plan
+
+
+def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
+    plan = make_plan(runner.capacity, vocab_size, shape)
     runner.launch(plan).wait()
     plan.pages = plan.pages[:1]  # its admissions stay, and set the lengths back in every step
     step_ms, launch_ms = run_steps(runner, plan)
@@ -98,7 +110,7 @@ def report(runner: Runner, vocab_size: int, shape: Shape) -> str:
     waits = [event for event in inner if "Synchronize" in event.name]
     lines = [
         f"{shape.num_streams} streams with {shape.num_drafts} drafts and a chunk of {shape.chunk}, "
-        f"after {shape.context} tokens: "
+        f"after {shape.context} tokens, {shape.shared} of them shared: "
         f"{step_ms:.3f} ms a step, {launch_ms:.3f} ms to launch it, "
         f"{len(waits) / NUM_STEPS:g} host waits, {len(collectives) / NUM_STEPS:g} collectives",
         f"{'µs':>10} {'calls':>6}",
@@ -121,7 +133,7 @@ def main() -> None:
         action="append",
         required=True,
         type=lambda text: Shape(*map(int, text.split(","))),
-        metavar="STREAMS,CONTEXT[,CHUNK[,DRAFTS]]",
+        metavar="STREAMS,CONTEXT[,CHUNK[,DRAFTS[,SHARED]]]",
         help="a step to profile; may be repeated",
     )
     arguments, server_flags = parser.parse_known_args()

@@ -77,13 +77,13 @@ def test_a_shape_has_a_word_for_every_id(tmp_path):
 
 def test_a_run_prints_and_stores_medians(server, tmp_path, capsys):
     path = tmp_path / "report.json"
-    main(["run", "single", "long", "--url", server.url, "--json", str(path)])
+    main(["run", "single", "huge", "--url", server.url, "--json", str(path)])
     report, stored = read_report(path), json.loads(path.read_text())
     assert report.seeds == [0, 1, 2]
     speeds = sorted(run["output_tok_s"] for run in report.runs["single"])
     assert stored["medians"]["single"]["output_tok_s"] == speeds[1]
     table = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in table] == ["wall_s", "single", "long"]
+    assert [line.split()[0] for line in table] == ["wall_s", "single", "huge"]
 
 
 def test_a_refused_request_fails_the_run_with_the_servers_reason(server):

@@ -19,6 +19,7 @@ from tools.bench.run import measure
 from tools.bench.shape import SHAPES, write_shape
 from tools.bench.workloads import DEFAULTS, WORKLOADS, Workload
 
+RUNNABLE = WORKLOADS | FEATURES
 CPU_LEGEND = """columns, each a median over the rounds:
   cpu_us_per_token   the whole run, with reading and tokenizing the requests
   early_us, late_us  the same around a quarter and three quarters of the output
@@ -101,9 +102,9 @@ def _count(text: str) -> int:
 
 
 def _workload(name: str) -> Workload:
-    if name not in WORKLOADS:
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WORKLOADS)}")
-    return WORKLOADS[name]
+    if name not in RUNNABLE:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(RUNNABLE)}")
+    return RUNNABLE[name]
 
 
 def _url(text: str) -> str:
@@ -136,7 +137,7 @@ def _build_parser() -> argparse.ArgumentParser:
     option("name", choices=SHAPES)
     option("folder", type=Path)
 
-    option = command(run, _list_workloads(WORKLOADS))
+    option = command(run, _list_workloads(RUNNABLE))
     option("workloads", nargs="*", type=_workload, help="default: those marked * below")
     _add_server_options(option)
     option(

@@ -1,4 +1,4 @@
-"""What the reference workloads leave out, as it costs rank 0's CPU."""
+"""What the reference workloads leave out, and what it costs rank 0's CPU."""
 
 from collections.abc import Mapping, Sequence
 from random import Random
@@ -44,6 +44,11 @@ def logprobs(rng: Random) -> list[Group]:
 def top_logprobs(rng: Random) -> list[Group]:
     """128 such chats with 20 alternatives for each token."""
     return _chats(rng, {"logprobs": True, "top_logprobs": 20}, 128)
+
+
+def top_k(rng: Random) -> list[Group]:
+    """`plain` with top-k and min-p."""
+    return _chats(rng, {"top_k": 20, "min_p": 0.05})
 
 
 def stops(rng: Random) -> list[Group]:
@@ -113,7 +118,7 @@ def bulk(rng: Random) -> list[Group]:
 FEATURES: dict[str, Workload] = {
     each.__name__: each
     for each in (
-        *(plain, logprobs, top_logprobs, stops, biases, schema, tools),
+        *(plain, logprobs, top_logprobs, top_k, stops, biases, schema, tools),
         *(history, choices, pressure, prefix, huge, throng, queue, bulk),
     )
 }

@@ -34,7 +34,9 @@ def word_tokenizer(size: int) -> Tokenizer:
 def write_shape(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     config = json.loads(SHAPES[name].read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"bos_token_id": 0, "eos_token_id": 0}))
+    # Without a version, Transformers may warn that a large tokenizer is a faulty one of Mistral's.
+    config |= {"bos_token_id": 0, "eos_token_id": 0, "transformers_version": "5.0.0"}
+    (folder / "config.json").write_text(json.dumps(config))
     word_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
