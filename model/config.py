@@ -109,7 +109,7 @@ def _read_own_layers(source: Any, variant: Variant) -> dict[str, Any]:
         "mlp_size": source.intermediate_size,
         "num_heads": source.num_attention_heads,
         "num_kv_heads": 1 if variant.latent else source.num_key_value_heads,
-        "head_dim": head_dim,
+        "head_dim": variant.latent.rotary_dim if variant.latent else head_dim,
         "norm_eps": source.rms_norm_eps,
         "windows": _find_windows(source, variant),
         "variant": variant,

@@ -1,14 +1,16 @@
 """From config.json and the user's overrides to Transformers' config, the `source` of ours."""
 
 import json
-from copy import deepcopy
+from copy import copy, deepcopy
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from model.errors import ModelError
 
 LAYER_FIELDS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
-ROPE_NUMBERS = {"rope_theta", "factor", "original_max_position_embeddings"}
+ROPE_NUMBERS = {"rope_theta", "factor", "attn_factor", "original_max_position_embeddings"}
 
 
 def read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -56,11 +58,27 @@ def parse_fields(
         source = kind.from_dict(deepcopy(fields))  # Transformers writes into what it is given
     except Exception as error:  # Transformers' validators raise many kinds
         raise ModelError(f"the model's config.json is not valid: {error}") from error
-    for name, value in (getattr(source, "rope_parameters", None) or {}).items():
+    rope = getattr(source, "rope_parameters", None) or {}
+    for name, value in rope.items():
         if name in ROPE_NUMBERS and isinstance(value, str):  # Transformers lets these through
             raise ModelError(f"the model's {name} is the text {value!r}; write it without quotes")
+    # Transformers ignores attn_factor, but its publishers count on SGLang and vLLM, which apply it.
+    factor = rope.get("attn_factor")
+    if rope.get("rope_type") == "yarn" and factor and not rope.get("attention_factor"):
+        _, gain = scale_rope(source, head_dim=64)  # the gain is the same for any width
+        rope["attention_factor"] = gain * factor
     source.name_or_path = folder
     return source
+
+
+def scale_rope(source: Any, head_dim: int) -> tuple[Tensor, float]:
+    """The frequencies and the gain of any RoPE but the default."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    own = copy(source)
+    own.head_dim = head_dim  # Mixtral's is None, and DeepSeek's may be that of a whole head
+    frequencies, gain = ROPE_INIT_FUNCTIONS[own.rope_parameters["rope_type"]](own)
+    return frequencies, gain
 
 
 def choose_max_length(source: Any, context_length: int | None) -> int:
