@@ -43,22 +43,32 @@ class Checkpoint:
     def __init__(self, folder: Path, load_format: str = "auto") -> None:
         self._folder = folder
         self._entries: dict[str, _Entry] = {}
-        for path in list_files(folder, load_format):
+        paths, weight_map = _find_files(folder, load_format)
+        for path in paths:
             open_file = _open_safetensors if path.suffix == ".safetensors" else _open_pickle
             try:
-                self._entries |= open_file(path)
+                entries = open_file(path)
             except (OSError, RuntimeError, SafetensorError) as error:
                 raise ModelError(f"cannot read {path} ({error}); download it again") from error
+            for name in entries.keys() & self._entries.keys():
+                if folder / weight_map.get(name, "") != path:  # a copy that the index disowns
+                    del entries[name]
+            self._entries |= entries
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._entries:
-            raise ModelError(
-                f"the tensor {name} is missing from {self._folder}; "
-                "check that the download is complete and that config.json belongs to it"
+            module, splits = name.rpartition(".")[0], (own.rpartition(".") for own in self._entries)
+            parts = sorted(part for owner, _, part in splits if module and owner == module)
+            advice = (
+                f", where its module has {', '.join(parts)}; check that config.json and its "
+                "quantization_config describe this checkpoint"
+                if parts
+                else "; check that the download is complete and that config.json belongs to it"
             )
+            raise ModelError(f"the tensor {name} is missing from {self._folder}{advice}")
         return self._entries[name].shape
 
     def are_equal(self, first: str, second: str, shape: tuple[int, ...]) -> bool:
@@ -101,18 +111,25 @@ class Checkpoint:
 
 
 def list_files(folder: Path, load_format: str = "auto") -> list[Path]:
-    """A single file wins over an index, which Transformers leaves behind when it saves anew."""
+    return _find_files(folder, load_format)[0]
+
+
+def _find_files(folder: Path, load_format: str) -> tuple[list[Path], dict[str, str]]:
+    """The files, and the index's map from tensors to their names.
+
+    A single file wins over an index, which Transformers leaves behind when it saves anew.
+    """
     kinds = FILE_NAMES[:1] if load_format == "safetensors" else FILE_NAMES
     for kind in kinds:
         single, index = folder / kind, folder / f"{kind}.index.json"
         if single.exists():
-            return [single]
+            return [single], {}
         if index.exists():
             try:
-                names = set(json.loads(index.read_bytes())["weight_map"].values())
+                weight_map = json.loads(index.read_bytes())["weight_map"]
+                return [folder / name for name in sorted({*weight_map.values()})], weight_map
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise ModelError(f"cannot read {index} ({error!r}); download it again") from error
-            return [folder / name for name in sorted(names)]
     raise ModelError(
         f"{folder} has neither {' nor '.join(kinds)} nor an index of shards; name a checkpoint "
         "that Transformers saved (not GGUF), or pass --load-format dummy for random weights"

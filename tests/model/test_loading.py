@@ -176,3 +176,20 @@ def test_a_tensor_may_have_a_type_of_its_own(tmp_path):
     weights.declare(Slice("d2t", (2,)))
     with pytest.raises(ModelError, match=r"d2t is torch\.int64"):
         weights.check(checkpoint)
+
+
+@pytest.mark.parametrize("chosen", "abc")
+def test_the_index_says_which_shard_has_a_tensor(tmp_path, chosen):
+    files = {name: f"{name}.safetensors" for name in "abc"}
+    for name, file in files.items():
+        save_file({name: torch.ones(1), "w": torch.tensor([ord(name)])}, tmp_path / file)
+    index = {"weight_map": files | {"w": files[chosen]}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert Checkpoint(tmp_path).read("w") == ord(chosen)
+
+
+def test_a_module_in_another_format_is_named_with_its_tensors(tmp_path):
+    names = "a.qweight", "a.scales", "a.b.weight"
+    save_file({name: torch.ones(1) for name in names}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"a\.weight is missing.* has qweight, scales;.*quantiz"):
+        Checkpoint(tmp_path).check("a.weight", (1,))
