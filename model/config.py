@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from model.errors import ModelError
-from model.quantization import Quantization, find_quantization
+from model.quantization import Quantization, find_quantization, find_settings
 from model.source import choose_max_length, parse_fields, read_fields
 from model.variant import Mixture, Variant
 
@@ -69,10 +69,11 @@ def load_model_config(
     architecture = next((name for name in names if name in FAMILIES), names[0])
     family = FAMILIES.get(architecture)
     source = parse_fields(fields, family.model_type if family else None, folder, trust_remote_code)
+    if fields.get("is_causal") is False:
+        raise ModelError("is_causal false is not supported; a token sees only those before it")
     if family:
-        _refuse_unsupported(source)
-        layers = _read_own_layers(source, family.describe(source))
-    elif quantization or fields.get("quantization_config") or ep_size > 1 or is_invariant:
+        layers = _read_own_layers(source, architecture)
+    elif quantization or find_settings(fields) or ep_size > 1 or is_invariant:
         raise ModelError(
             "quantized weights, --ep-size and --enable-deterministic-inference are not supported "
             f"for {architecture}, but only for {', '.join(FAMILIES)}"
@@ -100,7 +101,28 @@ def widen_for_cpu(config: ModelConfig) -> ModelConfig:
     return config if is_native else replace(config, dtype=torch.float32)
 
 
-def _read_own_layers(source: Any, variant: Variant) -> dict[str, Any]:
+def _read_own_layers(source: Any, architecture: str) -> dict[str, Any]:
+    """Another family's model_type will do, if its config has every field that this one reads."""
+    from model.families import FAMILIES
+
+    family, model_type = FAMILIES[architecture], type(source).model_type
+    refusal = ModelError(
+        f"config.json gives {architecture} the model_type {model_type!r}, and not "
+        f"{family.model_type!r}; correct one of them with --json-model-override-args"
+    )
+    # Transformers renames a Mistral that has layer_types.
+    if model_type not in {"ministral", *(own.model_type for own in FAMILIES.values())}:
+        raise refusal
+    try:
+        _refuse_unsupported(source)
+        return read_sizes(source, family.describe(source))
+    except AttributeError as error:
+        if model_type == family.model_type:
+            raise
+        raise refusal from error
+
+
+def read_sizes(source: Any, variant: Variant) -> dict[str, Any]:
     """The fields of a `ModelConfig` that describe the layers."""
     head_dim = getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads
     return {

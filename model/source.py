@@ -9,7 +9,6 @@ from torch import Tensor
 
 from model.errors import ModelError
 
-LAYER_FIELDS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
 ROPE_NUMBERS = {"rope_theta", "factor", "attn_factor", "original_max_position_embeddings"}
 
 
@@ -20,8 +19,12 @@ def read_fields(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
         raise ModelError(
             f"cannot read {path} ({error}); the model must be a Transformers checkpoint"
         ) from error
-    if overrides.keys() & LAYER_FIELDS:  # Transformers derives the types from these again
-        fields.pop("layer_types", None)
+    if isinstance(kinds := fields.get("layer_types"), list):
+        count = overrides.get("num_hidden_layers", len(kinds))
+        if _outdates_layer_types(overrides, kinds) or count not in range(len(kinds) + 1):
+            del fields["layer_types"]  # Transformers derives them again
+        else:
+            fields["layer_types"] = kinds[: int(count)]
     if not any(name.startswith("rope_") for name in overrides):
         return fields | overrides
     # Both generations of RoPE's names in the older form, so that an override replaces its part.
@@ -98,6 +101,13 @@ def choose_max_length(source: Any, context_length: int | None) -> int:
             "to go further, set rope_scaling with --json-model-override-args"
         )
     return int(context_length or longest)
+
+
+def _outdates_layer_types(overrides: dict[str, Any], kinds: list[str]) -> bool:
+    """A new size for a window does not: Ministral's pattern is in no other field."""
+    is_resized = overrides.get("sliding_window") and "sliding_attention" in kinds
+    toggles_window = "sliding_window" in overrides and not is_resized
+    return toggles_window or bool(overrides.keys() & {"use_sliding_window", "max_window_layers"})
 
 
 def _restore_infinity(fields: dict[str, Any]) -> Any:

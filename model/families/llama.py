@@ -19,7 +19,9 @@ from model.weights import Weights
 
 
 def describe(source: Any) -> Variant:
-    return Variant(source.attention_bias, source.attention_bias, source.mlp_bias)
+    has_bias = source.attention_bias
+    may_slide = hasattr(type(source), "sliding_window")  # under another family's model_type
+    return Variant(has_bias, has_bias, source.mlp_bias, may_slide=may_slide)
 
 
 class Layer:

@@ -19,9 +19,13 @@ METHODS: dict[str, Callable[[dict[str, Any]], list[Rule]]] = {
 }
 
 
+def find_settings(fields: dict[str, Any]) -> Any:
+    return fields.get("quantization_config") or fields.get("compression_config")
+
+
 def find_quantization(fields: dict[str, Any], flag: str | None) -> Quantization | None:
     """From the fields of config.json and --quantization. None for an unquantized model."""
-    settings = fields.get("quantization_config") or fields.get("compression_config")
+    settings = find_settings(fields)
     if not settings:
         if flag not in (None, "fp8"):
             raise ModelError(

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from model.config import load_model_config
+from model.errors import ModelError
 from model.families.generic.skeleton import build_skeleton
 from model.layers.rope import rotation_table
 from tests.models import DEEPSEEK, SMALL
+from tests.quantized import compressed
 
 CPU = torch.device("cpu")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -47,3 +49,57 @@ def test_deepseek_rotates_its_rotary_part_whatever_head_dim_says(load, rope):
     fields = DEEPSEEK | {"rope_scaling": rope}
     configs = (load("DeepseekV3", "deepseek_v3", **fields, **own) for own in ({}, {"head_dim": 24}))
     assert torch.equal(*(rotation_table(config, CPU) for config in configs))
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("Llama", "mistral"), ("Llama", "qwen2"), ("Llama", "granite"), ("Mistral", "llama")],
+)
+def test_a_model_type_that_belies_the_architecture_is_refused(load, name, model_type):
+    with pytest.raises(ModelError, match=f"{name}ForCausalLM.*model_type '{model_type}'"):
+        load(name, model_type)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "fields", "window"),
+    [
+        ("Mistral", "ministral", {}, 24),
+        ("Mistral", "llama", {}, 24),
+        ("Llama", "mistral", {"attention_bias": False, "mlp_bias": False}, 24),
+        ("Llama", "llama", {}, 0),
+        ("Llama", "unheard_of", {}, 0),
+        ("DeepseekV3", "kimi_k2", DEEPSEEK, 0),
+    ],
+)
+def test_a_model_type_that_fits_the_architecture_is_served(load, name, model_type, fields, window):
+    assert load(name, model_type, sliding_window=24, **fields).windows == (window, window)
+
+
+def test_attention_that_is_not_causal_is_refused(load):
+    with pytest.raises(ModelError, match="is_causal"):
+        load("Llama", "llama", is_causal=False)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "windows"),
+    [
+        ({"sliding_window": 8}, (0, 8, 0)),
+        ({"sliding_window": None}, (0, 0, 0)),
+        ({"num_hidden_layers": 2}, (0, 24)),
+    ],
+)
+def test_an_override_keeps_the_layer_types(load, overrides, windows):
+    kinds = ["full_attention", "sliding_attention", "full_attention"]
+    fields = {"num_hidden_layers": 3, "sliding_window": 24, "layer_types": kinds}
+    assert load("Mistral", "mistral", overrides, **fields).windows == windows
+
+
+def test_an_override_can_give_a_window_to_a_model_without_one(load):
+    fields = {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": None}
+    fields["layer_types"] = ["full_attention"] * 2
+    assert load("Qwen2", "qwen2", {"sliding_window": 8}, **fields).windows == (0, 8)
+
+
+def test_other_decoders_refuse_a_compression_config(load):
+    with pytest.raises(ModelError, match="not supported for PhiForCausalLM"):
+        load("Phi", "phi", compression_config=compressed("channel"))
