@@ -14,7 +14,6 @@ from model.variant import Mixture, Variant
 TORCH_DTYPES = {"half": torch.float16, "float": torch.float32} | {
     name: getattr(torch, name) for name in ("bfloat16", "float16", "float32")
 }
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -101,6 +100,23 @@ def widen_for_cpu(config: ModelConfig) -> ModelConfig:
     return config if is_native else replace(config, dtype=torch.float32)
 
 
+def read_sizes(source: Any, variant: Variant) -> dict[str, Any]:
+    """The fields of a `ModelConfig` that describe the layers, but for `norm_eps`."""
+    head_dim = getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads
+    return {
+        "vocab_size": source.vocab_size,
+        "hidden_size": source.hidden_size,
+        "mlp_size": source.intermediate_size,
+        "num_heads": source.num_attention_heads,
+        "num_kv_heads": 1 if variant.latent else source.num_key_value_heads,
+        "head_dim": variant.latent.rotary_dim if variant.latent else head_dim,
+        "windows": _find_windows(source, variant),
+        "variant": variant,
+        "embedding_name": EMBEDDING,
+        "head_name": EMBEDDING if source.tie_word_embeddings else HEAD,
+    }
+
+
 def _read_own_layers(source: Any, architecture: str) -> dict[str, Any]:
     """Another family's model_type will do, if its config has every field that this one reads."""
     from model.families import FAMILIES
@@ -114,30 +130,11 @@ def _read_own_layers(source: Any, architecture: str) -> dict[str, Any]:
     if model_type not in {"ministral", *(own.model_type for own in FAMILIES.values())}:
         raise refusal
     try:
-        _refuse_unsupported(source)
-        return read_sizes(source, family.describe(source))
+        return family.read_layers(source, family.describe(source))
     except AttributeError as error:
         if model_type == family.model_type:
             raise
         raise refusal from error
-
-
-def read_sizes(source: Any, variant: Variant) -> dict[str, Any]:
-    """The fields of a `ModelConfig` that describe the layers."""
-    head_dim = getattr(source, "head_dim", 0) or source.hidden_size // source.num_attention_heads
-    return {
-        "vocab_size": source.vocab_size,
-        "hidden_size": source.hidden_size,
-        "mlp_size": source.intermediate_size,
-        "num_heads": source.num_attention_heads,
-        "num_kv_heads": 1 if variant.latent else source.num_key_value_heads,
-        "head_dim": variant.latent.rotary_dim if variant.latent else head_dim,
-        "norm_eps": source.rms_norm_eps,
-        "windows": _find_windows(source, variant),
-        "variant": variant,
-        "embedding_name": EMBEDDING,
-        "head_name": EMBEDDING if source.tie_word_embeddings else HEAD,
-    }
 
 
 def _check_experts(mixture: Mixture | None, architecture: str, ep_size: int) -> None:
@@ -152,19 +149,6 @@ def _check_experts(mixture: Mixture | None, architecture: str, ep_size: int) -> 
                 f"config.json asks for {routing.top_k} of {mixture.num_experts} experts from "
                 f"{routing.top_groups} of {routing.num_groups} equal groups, which cannot be done"
             )
-
-
-def _refuse_unsupported(source: Any) -> None:
-    rope = source.rope_parameters
-    if source.hidden_act != "silu":
-        raise ModelError(f"hidden_act {source.hidden_act!r} is not supported; only 'silu' is")
-    if rope["rope_type"] not in ROPE_TYPES:
-        supported = ", ".join(ROPE_TYPES)
-        raise ModelError(
-            f"rope_type {rope['rope_type']!r} is not supported; these are: {supported}"
-        )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ModelError("a partial_rotary_factor other than 1 is not supported")
 
 
 def _find_windows(source: Any, variant: Variant) -> tuple[int, ...]:

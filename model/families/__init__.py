@@ -11,6 +11,8 @@ class Family(NamedTuple):
     model_type: str  # the one whose config class in Transformers reads config.json
     describe: Callable[[Any], Variant]  # from that config
     decoder: Callable[..., Any] = llama.Llama  # (weights, config, shard) to a `Model`
+    # From that config and the variant to the fields of a `ModelConfig` that describe the layers.
+    read_layers: Callable[[Any, Variant], dict[str, Any]] = llama.read_layers
 
 
 FAMILIES = {

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from model.batch import Batch
-from model.config import ModelConfig
+from model.config import ModelConfig, read_sizes
+from model.errors import ModelError
 from model.layers.attention import SelfAttention
 from model.layers.latent_attention import LatentAttention
 from model.layers.mixture import RoutedMlp
@@ -17,11 +18,28 @@ from model.sharding import Shard
 from model.variant import Variant
 from model.weights import Weights
 
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
+
 
 def describe(source: Any) -> Variant:
     has_bias = source.attention_bias
     may_slide = hasattr(type(source), "sliding_window")  # under another family's model_type
     return Variant(has_bias, has_bias, source.mlp_bias, may_slide=may_slide)
+
+
+def read_layers(source: Any, variant: Variant) -> dict[str, Any]:
+    """Refuses the equations that `Llama` lacks."""
+    rope = source.rope_parameters
+    if source.hidden_act != "silu":
+        raise ModelError(f"hidden_act {source.hidden_act!r} is not supported; only 'silu' is")
+    if rope["rope_type"] not in ROPE_TYPES:
+        supported = ", ".join(ROPE_TYPES)
+        raise ModelError(
+            f"rope_type {rope['rope_type']!r} is not supported; these are: {supported}"
+        )
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ModelError("a partial_rotary_factor other than 1 is not supported")
+    return read_sizes(source, variant) | {"norm_eps": source.rms_norm_eps}
 
 
 class Layer:

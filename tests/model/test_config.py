@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 
-from model.config import load_model_config
+from model.config import load_model_config, read_sizes
 from model.errors import ModelError
+from model.families import FAMILIES, Family
 from model.families.generic.skeleton import build_skeleton
 from model.layers.rope import rotation_table
+from model.variant import Variant
 from tests.models import DEEPSEEK, SMALL
 from tests.quantized import compressed
 
@@ -103,3 +105,16 @@ def test_an_override_can_give_a_window_to_a_model_without_one(load):
 def test_other_decoders_refuse_a_compression_config(load):
     with pytest.raises(ModelError, match="not supported for PhiForCausalLM"):
         load("Phi", "phi", compression_config=compressed("channel"))
+
+
+@pytest.mark.parametrize(("name", "num_pairs"), [("Gemma2", 8), ("Glm4", 4), ("Olmo", 8)])
+def test_a_family_need_not_have_llamas_config(load, monkeypatch, name, num_pairs):
+    """They differ in the activation, the part that rotates and the norms."""
+
+    def read_layers(source, variant):
+        return read_sizes(source, variant) | {"norm_eps": 1e-5}
+
+    family = Family(name.lower(), lambda _: Variant(), object, read_layers)
+    monkeypatch.setitem(FAMILIES, f"{name}ForCausalLM", family)
+    config = load(name, name.lower(), head_dim=16, pad_token_id=0)
+    assert rotation_table(config, CPU).shape == (512, 2, num_pairs)
