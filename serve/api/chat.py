@@ -85,6 +85,8 @@ class ChatBody(OpenAiBody, kw_only=True):
             default_max_tokens=model.engine.max_length,
         )
         structure = find_structure(self, self.response_format)
+        if tools and structure:
+            tools = msgspec.structs.replace(tools, has_answer=True)
         job = constrain(model, job, self, structure, tools, reasoning, self.thinking_token_budget)
         if self.separate_reasoning is False:
             reasoning = None

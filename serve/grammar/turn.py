@@ -25,7 +25,9 @@ def _spell_calls(lark: Lark, tools: Toolset, allows_prose: bool) -> list[str]:
     options = []
     for opener, calls in format.spell(lark, schemas).items():
         if opener in format.first_openers:
-            options.append(f"{lark.marker(opener, SPACE if allows_prose else '')} {calls}")
+            # Prose must give way to the opener, but an answer may begin with it too.
+            start = lark.marker(opener, SPACE) if allows_prose else lark.text(opener)
+            options.append(f"{start} {calls}")
         elif allows_prose:
             options.append(f"{lark.until(opener)} {calls}")
         elif opener == format.openers[0]:

@@ -35,6 +35,7 @@ class Toolset(Struct, frozen=True):
     allows_parallel: bool = True
     is_required: bool = False  # the turn must consist of calls
     enforced: frozenset[str] = frozenset()  # the tools whose arguments must fit their schemas
+    has_answer: bool = False  # content has a grammar of its own
 
 
 class EnoughCalls(Exception):

@@ -1,5 +1,7 @@
 """Llama 3.1 to 3.3: {"name": "f", "parameters": {...}}, as the whole turn or after a tag."""
 
+import json
+
 from serve.grammar.lark import Lark
 from serve.text.reader import Reader, Reading
 from serve.text.tools.calls import Calls, ToolFormat, read_json_call
@@ -9,7 +11,12 @@ TAG = "<|python_tag|>"
 
 
 def read(reader: Reader, calls: Calls) -> Reading[None]:
-    yield from reader.accept(TAG)
+    if not (yield from reader.accept(TAG)) and calls.tools.has_answer:
+        # An answer can look like a call. It is one only from where the grammar takes it for one.
+        names = [json.dumps(name, ensure_ascii=False) for name in calls.tools.schemas]
+        for words in (["{"], ['"name"'], [":"], names, [","], ['"parameters"']):
+            yield from reader.expect(*words)
+        reader.unread = reader.release() + reader.unread
     while True:
         yield from read_json_call(reader, calls)
         yield from reader.drop(";", ",")

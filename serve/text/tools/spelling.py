@@ -23,7 +23,12 @@ def spell_named_call(lark: Lark, schemas: Schemas, before: str, between: str) ->
 
 
 def spell_json_call(lark: Lark, schemas: Schemas, key: str = "arguments") -> str:
-    """What follows the opening brace of {"name": "f", "arguments": {...}}."""
-    escaped = {json.dumps(name, ensure_ascii=False)[1:-1]: s for name, s in schemas.items()}
-    call = spell_named_call(lark, escaped, lark.text('"name": "'), lark.text(f'", "{key}": '))
-    return f'{call} "}}"'
+    """What follows the opening brace of {"name": "f", "arguments": {...}}.
+
+    The lexer never goes back. So that an answer may begin alike, the pieces are JSON's own up to
+    `key`, where the call wins. While both go on, the answer's white space takes the spaces.
+    """
+    quoted = {json.dumps(name, ensure_ascii=False): schema for name, schema in schemas.items()}
+    name, decision = lark.text('"name"'), lark.marker(f'"{key}"')
+    call = spell_named_call(lark, quoted, "", f'"," " "? {decision} ": "')
+    return f'{name} ":" " "? {call} "}}"'

@@ -151,6 +151,31 @@ def test_whatever_the_model_writes_its_calls_fit_their_schema(server, folder, fo
             assert (call["function"]["name"], order) == ("order", {})
 
 
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (SEVEN, '{"a": 7}'),
+        (SEVEN, '{\n  "a": 7\n}'),
+        ({"properties": {"name": {"type": "string"}}}, '{"name": "Oslo"}'),
+        ({"type": "object"}, '{"name": "order"}'),
+        ({"type": "object"}, '{"name": "order", "size": 1}'),
+        ({"type": "object"}, '{"parameters": {"size": 1}, "name": "order"}'),
+    ],
+)
+def test_an_answer_and_a_call_may_both_begin_with_a_brace(server, folder, schema, text):
+    install(server, folder, tool_call_parser="llama3")
+    fields = {"tools": STRICT + TOOLS, "json_schema": schema}
+    for turn, content in (text, text), (TURNS["llama3"].removeprefix("<|python_tag|>"), None):
+        server.say(turn + END)
+        message = server.chat(max_tokens=99, **fields).json["choices"][0]["message"]
+        calls = [tuple(call["function"].values()) for call in message.get("tool_calls", ())]
+        assert (message["content"], calls) == (content, [] if content else CALLS)
+    for space in ("", " ", "\n  "):
+        words = ["{", '"name"', ":", '"order"', ",", '"parameters"', ": {}}"]
+        assert not admits(server, space.join(words), **fields)
+        assert not admits(server, space + "".join(words), **fields)
+
+
 def test_a_named_call_is_the_only_one(server, folder):
     install(server, folder, tool_call_parser="hermes")
     server.say(TURNS["hermes"] + END)
