@@ -23,19 +23,23 @@ class HeadSource(NamedTuple):
 def open_head(folder: Path, model: ModelConfig, load_format: str) -> HeadSource:
     fields = read_fields(folder / "config.json", {})
     checkpoint = None if load_format == "dummy" else Checkpoint(folder, load_format)
-    names = [f"{layer}.self_attn" for layer in ("layers.0", "model.layers.0", "midlayer")]
+    names = "layers.0", "model.layers.0", "midlayer"
 
     def has(tensor: str) -> bool:
         return any(f"{name}.{tensor}" in checkpoint for name in names) if checkpoint else False
 
     # Whatever its config calls it, the layer is Llama's, with Qwen2's biases or Qwen3's norms.
     layer = fields.get("transformer_layer_config") or {}
-    family = "Qwen2" if has("q_proj.bias") and not has("o_proj.bias") else "Llama"
-    family = "Qwen3" if has("q_norm.weight") else family
+    qkv, out, mlp = (has(f"{name}_proj.bias") for name in ("self_attn.q", "self_attn.o", "mlp.up"))
+    family = "Qwen2" if qkv and not out else "Llama"
+    family = "Qwen3" if has("self_attn.q_norm.weight") else family
     names_of = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
     config = load_model_config(folder, overrides=layer | names_of)
     if config.num_layers != 1:
         raise ModelError(f"a head must have one layer, and {folder} has {config.num_layers}")
+    if checkpoint:
+        variant = config.variant._replace(has_qkv_bias=qkv, has_output_bias=out, has_mlp_bias=mlp)
+        config = replace(config, variant=variant)
     return HeadSource(fields, fit_to_model(config, model), checkpoint)
 
 

@@ -250,3 +250,19 @@ def test_a_plain_nextn_layer_drafts_for_an_awq_model(tmp_path, monkeypatch, rand
     head.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     got, expected = draft_logits(small, head, None, monkeypatch)
     torch.testing.assert_close(got, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("has_norms", [False, True])
+@pytest.mark.parametrize("biased", ["qkv", "qkvo", "qkvo and mlp"])
+def test_a_heads_file_says_which_biases_it_has(headers, biased, has_norms):
+    fields = read_shape("llama-3.1-8b")
+    tensors = expand(eagle3("midlayer"))
+    kinds = {"qkv": "[qkv]", "qkvo": "[qkvo]", "qkvo and mlp": ""}[biased]
+    for name, (shape, _) in list(tensors.items()):
+        if re.search(f"{kinds}_proj", name):
+            tensors[name.replace("weight", "bias")] = shape[:1], BF16
+    if has_norms:
+        tensors |= expand({"midlayer.self_attn.q_norm|k_norm": plain(128)})
+    head = headers.save("head", fields | {"num_hidden_layers": 1}, tensors)
+    headers.check(headers.save("model", fields, expand(llama())), Shard(), "EAGLE3", head)
+    assert not headers.unread
