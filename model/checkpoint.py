@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,9 +58,12 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._entries:
-            module, splits = name.rpartition(".")[0], (own.rpartition(".") for own in self._entries)
+            module, splits = name.rpartition(".")[0], (own.rpartition(".") for own in self)
             parts = sorted(part for owner, _, part in splits if module and owner == module)
             advice = (
                 f", where its module has {', '.join(parts)}; check that config.json and its "

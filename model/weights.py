@@ -1,6 +1,7 @@
 """Layers declare the slices of tensors that they hold; a checkpoint or chance fills them."""
 
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from model.checkpoint import Checkpoint, Slice
+from model.errors import ModelError
 from model.quantization.format import Format, Quantization, count_runs
 from model.quantization.parts import fit_block
 from model.sharding import ALIGNMENT
@@ -16,6 +18,8 @@ from model.targets import PlainTarget, QuantizedTarget, name_module, select_rows
 from ops.quantized import FP8, Matrix, Quantized, can_round_inputs, select_expert
 
 NUM_THREADS = 8
+# Other ranks hold some experts. The first one's biases stand for all, which are too many to read.
+EXPERT_TENSOR = re.compile(r"\.experts\.(?!0\.\w+\.bias)")
 
 
 class Weights:
@@ -31,6 +35,7 @@ class Weights:
         self.alignment = math.lcm(ALIGNMENT, quantization.alignment if quantization else 1)
         self._dtype = dtype
         self._targets: list[PlainTarget | QuantizedTarget] = []
+        self._whole_layers: tuple[str, ...] = ()
 
     @property
     def num_bytes(self) -> int:
@@ -71,10 +76,15 @@ class Weights:
                 self._targets.append(QuantizedTarget(piece, own, stored, slices[0]))
         return matrices
 
+    def mark_whole(self, layer: str) -> None:
+        """A weight or a bias that a checkpoint has in this layer must be one that is declared."""
+        self._whole_layers += (f"{layer}.",)
+
     def check(self, checkpoint: Checkpoint) -> None:
         """Raise ModelError unless `load` would find all that it needs. Changes nothing."""
         for target in self._targets:
             target.check(checkpoint)
+        self._refuse_unread(checkpoint)
 
     def load(self, checkpoint: Checkpoint, shows_progress: bool) -> None:
         """Read this rank's slices. Nothing is overwritten unless all of them are there."""
@@ -97,6 +107,18 @@ class Weights:
         generator = torch.Generator(self.device).manual_seed(seed)
         for target in self._targets:
             target.randomize(generator)
+
+    def _refuse_unread(self, checkpoint: Checkpoint) -> None:
+        """Biases of zeros pass, since GPTQ's tools give one to every projection."""
+        declared = {target.piece.name for target in self._targets}
+        for name in checkpoint:
+            if name.endswith((".weight", ".bias")) and name not in declared:
+                is_ours = not EXPERT_TENSOR.search(name) and name.startswith(self._whole_layers)
+                if is_ours and (name.endswith(".weight") or checkpoint.read(name).any()):
+                    raise ModelError(
+                        f"the checkpoint has the tensor {name}, but the model that config.json "
+                        "describes does not; check its architectures and its fields for biases"
+                    )
 
     def _find_format(self, piece: Slice) -> Format | None:
         if self.quantization and len(piece.shape) == 2:

@@ -75,6 +75,8 @@ class Llama:
         self.config = config
         self.vocabulary = Vocabulary(weights, config, shard)
         self._layers = [Layer(weights, config, shard, index) for index in range(config.num_layers)]
+        for index in range(config.num_layers):
+            weights.mark_whole(f"model.layers.{index}")
         self._norm = AddNorm(weights, "model.norm", config)
         self._cos_sin = rotation_table(config, weights.device)
 

@@ -50,8 +50,10 @@ class InputSplitLinear:
         shard: Shard,
     ) -> None:
         self.weight = weights.declare_matrix(Slice(f"{name}.weight", shape, columns=share))
-        adds_bias = has_bias and shard.rank == 0
-        self.bias = weights.declare(Slice(f"{name}.bias", shape[:1])) if adds_bias else None
+        # The sum must have the bias once. The other ranks declare it too, but none of its rows.
+        rows = range(shape[0] if shard.rank == 0 else 0)
+        bias = weights.declare(Slice(f"{name}.bias", shape[:1], rows)) if has_bias else None
+        self.bias = bias if rows else None
         self._shard, self._is_invariant = shard, weights.is_invariant
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from model.build import build_model, start_weights
 from model.checkpoint import Checkpoint
 from model.config import load_model_config
 from model.errors import ModelError
@@ -266,3 +267,35 @@ def test_a_heads_file_says_which_biases_it_has(headers, biased, has_norms):
     head = headers.save("head", fields | {"num_hidden_layers": 1}, tensors)
     headers.check(headers.save("model", fields, expand(llama())), Shard(), "EAGLE3", head)
     assert not headers.unread
+
+
+def check_with_more_tensors(headers, shard, more):
+    """A Qwen3-MoE of one layer, in which only attention has biases."""
+    layer = "model.layers.0"
+    modules = ends(151936, 2048) | attention(layer, 2048, 4096, 512, plain)
+    modules |= mlp(f"{layer}.mlp.experts.0-7", 2048, 768, plain)
+    modules |= {f"{layer}.self_attn.q_norm|k_norm": plain(128), f"{layer}.mlp.gate": plain(8, 2048)}
+    tensors = expand(modules) | {f"model.layers.{name}": own for name, own in more.items()}
+    for kind, size in {"q": 4096, "k": 512, "v": 512, "o": 2048}.items():
+        tensors[f"{layer}.self_attn.{kind}_proj.bias"] = torch.ones(size)
+    fields = read_shape("qwen3-30b-a3b", num_hidden_layers=1, num_experts=8, attention_bias=True)
+    config = load_model_config(folder := headers.save("model", fields, tensors), ep_size=shard.size)
+    weights = start_weights(config, torch.device("meta"))
+    build_model(weights, config, shard)
+    weights.check(Checkpoint(folder))
+
+
+@SHARDS
+@pytest.mark.parametrize(
+    "name", ["0.input_layernorm.bias", "0.mlp.experts.0.up_proj.bias", "0.mlp.sub_norm.weight"]
+)
+def test_a_tensor_that_the_config_leaves_out_is_refused(headers, shard, name):
+    with pytest.raises(ModelError, match=re.escape(f"model.layers.{name}")):
+        check_with_more_tensors(headers, shard, {name: torch.tensor([0.0, 1.0])})
+
+
+@SHARDS
+def test_tensors_that_change_nothing_may_stay_unread(headers, shard):
+    names = "1.mlp.gate.weight", "0.self_attn.k_scale", "0.self_attn.rotary_emb.inv_freq"
+    zeros = {"0.mlp.experts.0.up_proj.bias": torch.zeros(768)}
+    check_with_more_tensors(headers, shard, dict.fromkeys(names, torch.ones(2)) | zeros)
