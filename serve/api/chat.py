@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from serve.api.chat_reply import ChatReply, ParsedChatReply
 from serve.api.conversation import Message, NamedChoice, Tool
@@ -86,13 +87,15 @@ class ChatBody(OpenAiBody, kw_only=True):
         )
         structure = find_structure(self, self.response_format)
         if tools and structure:
-            tools = msgspec.structs.replace(tools, has_answer=True)
+            tools = replace(tools, has_answer=True)
         job = constrain(model, job, self, structure, tools, reasoning, self.thinking_token_budget)
-        if self.separate_reasoning is False:
-            reasoning = None
-        if reasoning or tools:
-            syntax = Syntax(reasoning, tools, streams_reasoning=self.stream_reasoning is not False)
-            job = msgspec.structs.replace(job, syntax=syntax)
+        syntax = Syntax(
+            reasoning,
+            tools,
+            streams_reasoning=self.stream_reasoning is not False,
+            separates_reasoning=self.separate_reasoning is not False,
+        )
+        job = replace(job, markers=syntax.markers, syntax=syntax if syntax.needs_parser else None)
         return self.name_choices(job)
 
     def to_turn(self, model: ServedModel, thinking: Thinking | None) -> Turn:

@@ -65,8 +65,7 @@ class Choice:
         self.frame = b""  # the reply's template for an event that has only text
         self.frame_kind: Kind | None = None  # of the part with that text, if the output is parsed
         self.owes_prompt = bool(prompt.echo or prompt.num_scored)  # until a stream has rendered it
-        markers = job.syntax.markers if job.syntax else ()
-        self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, markers)
+        self._detokenizer = Detokenizer(tokenizer, job.skips_special_tokens, job.markers)
         self._parser = OutputParser(job.syntax) if job.syntax else None
         self._scanner = StopScanner(job.stops) if job.stops else None
         if job.stop_patterns:

@@ -41,6 +41,7 @@ class Job(Struct, frozen=True):
     stop_patterns: StopPatterns | None = None
     keeps_stop: bool = False
     skips_special_tokens: bool = True
+    markers: Sequence[str] = ()  # never skipped
     syntax: Syntax | None = None  # with one, the output comes as parts instead of text
     stream_interval: int = 1  # the tokens that an event waits for
     priority: int = 0

@@ -17,10 +17,15 @@ class Syntax(Struct, frozen=True):
     reasoning: Reasoning | None
     tools: Toolset | None
     streams_reasoning: bool = True
+    separates_reasoning: bool = True  # or else it is content, though never a call
+
+    @property
+    def needs_parser(self) -> bool:
+        return bool(self.tools or (self.reasoning and self.separates_reasoning))
 
     @property
     def markers(self) -> list[str]:
-        """The parser must see these, even if they are special tokens."""
+        """These stay in the text, even if they are special tokens."""
         markers = [*self.tools.format.openers, *self.tools.format.markers] if self.tools else []
         if self.reasoning:
             markers += [self.reasoning.format.opener, self.reasoning.format.closer]
@@ -57,7 +62,9 @@ class OutputParser:
         return join_parts(parts)
 
     def _read(self, syntax: Syntax) -> Reading[None]:
-        if syntax.reasoning and (yield from syntax.reasoning.read_opening(self._reader)):
+        if syntax.reasoning and not syntax.separates_reasoning:
+            yield from syntax.reasoning.read_verbatim(self._reader, partial(self._add, "content"))
+        elif syntax.reasoning and (yield from syntax.reasoning.read_opening(self._reader)):
             yield from self._read_reasoning(syntax.reasoning, syntax.streams_reasoning)
         with suppress(EnoughCalls):
             yield from self._read_with_calls(self._calls) if self._calls else self._read_content()

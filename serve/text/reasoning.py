@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 
-from serve.text.reader import Reader, Reading, Sink
+from serve.text.reader import Malformed, Reader, Reading, Sink
 
 NEWLINES = re.compile(r"\n*")
 
@@ -43,6 +44,14 @@ class Reasoning(Struct, frozen=True):
     def read_body(self, reader: Reader, sink: Sink) -> Reading[None]:
         yield from reader.pass_prose((self.format.closer,), sink)
         yield from reader.drop(self.format.closer)
+
+    def read_verbatim(self, reader: Reader, sink: Sink) -> Reading[None]:
+        """Pass on any reasoning as it was written, with its markers."""
+        if self.is_open or (yield from reader.accept(self.format.opener)):
+            with suppress(Malformed):
+                yield from reader.read_until(self.format.closer, sink=sink)
+                yield from reader.accept(self.format.closer)
+            sink(reader.release())
 
 
 class ReasoningCounter:

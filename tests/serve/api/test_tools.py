@@ -199,10 +199,17 @@ def test_reasoning_is_streamed_unless_that_is_declined(server, is_streamed, piec
     assert list(filter(None, texts)) == pieces
 
 
-def test_reasoning_can_stay_in_the_content(server):
-    text = "<think>A</think>\n\nC"
-    fields = {"separate_reasoning": False, "skip_special_tokens": False}
-    assert ask(server, text, tools=[], **fields) == (None, text, [], "stop")
+@pytest.mark.parametrize("tools", [[], TOOLS])
+@pytest.mark.parametrize("text", [" <think>\nA\n</think>\n\nC", "<think>A </thi", "<think>", " C"])
+def test_reasoning_can_stay_in_the_content(server, text, tools):
+    assert ask(server, text, tools=tools, separate_reasoning=False) == (None, text, [], "stop")
+
+
+@pytest.mark.parametrize(("ending", "opener"), [("", "<think>"), ("<think>", "")])
+def test_a_call_within_reasoning_that_is_content_is_not_made(server, ending, opener):
+    thought = f"{opener}Maybe {HERMES}</think>"
+    fields = {"separate_reasoning": False, "chat_template_kwargs": {"ending": ending}}
+    assert ask(server, thought + HERMES, **fields) == (None, thought, CALLS, "tool_calls")
 
 
 @pytest.mark.parametrize(
