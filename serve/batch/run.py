@@ -19,7 +19,7 @@ from serve.api.generation import Generation
 from serve.api.served import ServedModel
 from serve.batch.files import BatchFiles, explain_os_errors
 from serve.batch.results import Result
-from serve.batch.translation import Work, translate
+from serve.batch.translation import Work, settle_error, translate
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class BatchRun:
 
     async def _start_lines(self, tasks: asyncio.TaskGroup) -> None:
         while lines := await self._in_thread(self._read):
-            for line in lines:
+            for line in filter(None, lines):
                 while self._room <= 0:
                     self._has_room.clear()
                     await self._has_room.wait()
@@ -96,23 +96,25 @@ class BatchRun:
                 self._room -= weight
 
     async def _generate(self, work: Work, generation: Generation, weight: int) -> None:
-        def render() -> Result:
-            return Result(work.number, work.custom_id, work.reply.whole(generation.choices))
-
-        if await self._complete(work.number, generation):
+        if render := await self._complete(work, generation):
             self._ended.put_nowait(Ended(weight, render))
         else:
             self._release(weight)
 
-    async def _complete(self, number: int, generation: Generation) -> bool:
-        """Whether it ran to its end. A line that did not is left for the next run."""
+    async def _complete(self, work: Work, generation: Generation) -> Callable[[], Result] | None:
+        """What renders the line's result. A line without one is left for the next run."""
         with ExitStack() as stack:
             if not await self._submit(generation, stack):
-                return False
+                return None
             error = await generation.wait()
-        if error and not self._is_stopping():
-            logger.warning("Line %d is left without a result: %s", number, error.message)
-        return not error and all(choice.finish_reason != "abort" for choice in generation.choices)
+        if error:
+            result = (
+                None if self._is_stopping() else settle_error(work.number, work.custom_id, error)
+            )
+            return partial(Result, *result) if result else None
+        if any(choice.finish_reason == "abort" for choice in generation.choices):
+            return None
+        return lambda: Result(work.number, work.custom_id, work.reply.whole(generation.choices))
 
     async def _submit(self, generation: Generation, stack: ExitStack) -> bool:
         async with self._submitting:  # keeps the order, and only one line asks a full queue
@@ -141,7 +143,7 @@ class BatchRun:
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._threads.submit(call))
 
-    def _read(self) -> list[Work | Result]:
+    def _read(self) -> list[Work | Result | None]:
         with explain_os_errors("read the batch's requests"):
             lines = list(islice(self._lines, LINES_PER_TURN))
             self._files.requests.check_unchanged()

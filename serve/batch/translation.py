@@ -23,19 +23,27 @@ class Work(NamedTuple):
     reply: Reply
 
 
-def translate(line: Line, model: ServedModel) -> Work | Result:
-    """A bad line has its result at once."""
+def translate(line: Line, model: ServedModel) -> Work | Result | None:
+    """A bad line has its result at once. None leaves the line for the next run."""
     number, content = line
     if isinstance(content, BadLine):
         return Result(number, None, content)
     try:
         return Work(number, content.custom_id, *_translate_body(content, model))
     except ApiError as error:
-        problem = BadLine("invalid_request", error.message, error.field)
+        return settle_error(number, content.custom_id, error)
     except Exception:  # or else no run would ever get past this line
         logger.exception("Line %d could not be translated", number)
         problem = BadLine("server_error", "the server failed to handle the request")
-    return Result(number, content.custom_id, problem)
+        return Result(number, content.custom_id, problem)
+
+
+def settle_error(number: int, custom_id: str, error: ApiError) -> Result | None:
+    """The line's own fault is its result. The server's may pass, so it is left for the next run."""
+    if error.status < 500:
+        return Result(number, custom_id, BadLine("invalid_request", error.message, error.field))
+    logger.warning("Line %d is left without a result: %s", number, error.message)
+    return None
 
 
 def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]:

@@ -4,7 +4,8 @@ import pytest
 
 from launch.errors import LaunchError
 from serve.batch.results import ResultFile
-from serve.request import Finish
+from serve.grammar.lark import GrammarError
+from serve.request import Finish, Unavailable
 from tests.serve.batch.lines import answered_ids, read_results, request, write_requests
 
 
@@ -114,6 +115,30 @@ def test_lines_that_were_cut_short_are_left_for_the_next_run(batch, reason):
     assert 0 < len(answered_ids(batch.output)) < 40
     batch.run()
     assert answered_ids(batch.output) == ids
+
+
+def test_a_line_that_proves_bad_as_it_runs_gets_its_error(batch, monkeypatch):
+    def outgrow(*_):
+        raise GrammarError("is too complex")
+
+    monkeypatch.setattr("serve.grammar.stop_patterns.PatternScanner.feed", outgrow)
+    write_requests(batch.input, 1, stop_regex="a")
+    batch.run()
+    (result,) = read_results(batch.output)
+    assert (result["error"]["code"], result["error"]["param"]) == ("invalid_request", "stop_regex")
+
+
+def test_lines_that_meet_a_busy_compiler_are_left_for_the_next_run(batch, monkeypatch):
+    def refuse(*_):
+        raise Unavailable("too many grammars are being compiled")
+
+    ids = write_requests(batch.input, 40, stop_regex="never")
+    batch.input.write_text(batch.input.read_text() + request("z"))
+    with monkeypatch.context() as patch, pytest.raises(LaunchError, match="40 of 41 lines"):
+        patch.setattr("serve.grammar.stop_patterns.compile_grammar", refuse)
+        batch.run()
+    batch.run()
+    assert answered_ids(batch.output) == [*ids, "z"]
 
 
 def test_an_input_that_changes_stops_the_job(batch):
