@@ -11,7 +11,9 @@ Oslo
 
 import json
 import re
+from functools import reduce
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -41,17 +43,16 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
     yield from reader.expect(">")
     calls.begin(name)
     calls.write("{")
-    properties, separator = _get(calls.tools.schemas[name], "properties"), ""
+    root, separator = calls.tools.schemas[name], ""
     while (yield from reader.expect(PARAMETER, "</function>")) == PARAMETER:
         key = yield from reader.read_while(KEY)
         yield from reader.expect(">")
         yield from reader.skip("\n")
         calls.write(f"{separator}{_quote(key)}: ")
-        schema = _get(properties, key)
-        if name in calls.tools.enforced and not _is_bare(schema):
+        if name in calls.tools.enforced and not _is_bare(_get(root.get("properties"), key)):
             yield from reader.read_until(VALUE_ENDS[0], sink=calls.write)
         else:
-            yield from _read_value(reader, calls, _list_types(schema))
+            yield from _read_value(reader, calls, _find_schemas(root, key))
         yield from reader.drop("</parameter>")
         separator = ", "
     calls.write("}")
@@ -59,7 +60,11 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
     yield from reader.drop(CLOSER)
 
 
-def _read_value(reader: Reader, calls: Calls, types: list[Any]) -> Reading[None]:
+def _read_value(reader: Reader, calls: Calls, schemas: list[Json]) -> Reading[None]:
+    # A choice of words beside another type, as in "auto" or a number, does not make all text.
+    types = _list_types([schema for schema in schemas if not _list_options(schema)])
+    if all(name == "null" for name in types):
+        types = _list_types(schemas)
     if "string" in types and "null" not in types:
         calls.write('"')
         yield from reader.read_until(*VALUE_ENDS, sink=lambda text: calls.write(_quote(text)[1:-1]))
@@ -68,7 +73,8 @@ def _read_value(reader: Reader, calls: Calls, types: list[Any]) -> Reading[None]
         text = yield from reader.read_until(*VALUE_ENDS)
         value = LITERALS.get(text.strip(), text.strip())
         is_string = value != "null" if "string" in types else not _is_json(value)
-        calls.write(_quote(text) if is_string else value)
+        is_option = any(text in _list_options(schema) for schema in schemas)
+        calls.write(_quote(text) if is_string or is_option else value)
 
 
 def spell(lark: Lark, schemas: Schemas) -> dict[str, str]:
@@ -126,7 +132,7 @@ def _is_bare(schema: Any) -> bool:
         is_plain = schema.keys() - ANNOTATIONS == {"type", "enum"} and schema["type"] == "string"
         are_words = isinstance(options, list) and all(isinstance(o, str) for o in options)
         return is_plain and are_words and not any("<" in option for option in options)
-    return "string" in _list_types(schema) and _has_only_types(schema)
+    return "string" in _list_types(_expand([schema], {})) and _has_only_types(schema)
 
 
 def _has_only_types(schema: Any) -> bool:
@@ -135,16 +141,41 @@ def _has_only_types(schema: Any) -> bool:
     keywords, options = schema.keys() - ANNOTATIONS, schema.get("anyOf")
     if keywords == {"anyOf"} and isinstance(options, list):
         return all(map(_has_only_types, options))
-    return keywords == {"type"} and all(t in ("string", "null") for t in _list_types(schema) if t)
+    return keywords == {"type"} and all(t in ("string", "null") for t in _list_types([schema]))
 
 
-def _list_types(schema: Any) -> list[Any]:
-    named = _get(schema, "type")
-    types = [*named] if isinstance(named, list) else [named]
-    for keyword in ("anyOf", "oneOf"):
-        if isinstance(options := _get(schema, keyword), list):
-            types += [name for option in options for name in _list_types(option)]
-    return types
+def _find_schemas(root: Json, key: str) -> list[Json]:
+    """All that may describe this parameter."""
+    objects = _expand([root], root)
+    named = [own for o in objects if (own := _get(o.get("properties"), key)) is not None]
+    return _expand(named or [o.get("additionalProperties") for o in objects], root)
+
+
+def _expand(schemas: list[Any], root: Json) -> list[Json]:
+    """These schemas, with those that they combine or refer to. References may form a cycle."""
+    found: dict[int, Json] = {}
+    pending = schemas.copy()
+    while pending:
+        if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            pending += [s for key in ("anyOf", "oneOf", "allOf") for s in _list(schema.get(key))]
+            if isinstance(pointer := schema.get("$ref"), str) and pointer.startswith("#"):
+                steps = unquote(pointer).split("/")[1:]
+                keys = (step.replace("~1", "/").replace("~0", "~") for step in steps)
+                pending.append(reduce(_get, keys, root))
+    return [*found.values()]
+
+
+def _list_types(schemas: list[Json]) -> list[Any]:
+    return [name for schema in schemas for name in _list(schema.get("type"))]
+
+
+def _list_options(schema: Json) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _get(schema: Any, key: str) -> Any:

@@ -103,6 +103,34 @@ def test_a_bare_value_gets_its_type_from_the_schema(schema, text, value):
     assert json.loads(arguments) == {"a": value}
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"properties": {"a": {"$ref": "#/$defs/a~1b"}}}, "1"),
+        ({"properties": {"a": {"allOf": [{"$ref": "#/$defs/loop"}]}}}, "1"),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}}}, "1"),
+        ({"properties": {"a": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "integer"}]}}}, 1),
+        ({"properties": {"a": {"enum": ["1", 2]}}}, "1"),
+        ({"properties": {"a": {"enum": [1, "2"]}}}, 1),
+        ({"properties": {"a": {"const": "1"}}}, "1"),
+        ({"properties": {"a": {"$ref": 7, "enum": 7, "anyOf": 7}}}, 1),
+        ({"properties": {"a": {}}, "additionalProperties": {"type": "string"}}, 1),
+        ({"additionalProperties": {"type": "string"}}, "1"),
+        ({"$ref": "#/$defs/whole"}, "1"),
+    ],
+)
+def test_a_type_is_found_wherever_the_schema_has_it(schema, value):
+    definitions = {
+        "a/b": {"type": "string"},
+        "word": {"type": "string", "enum": ["auto"]},
+        "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "string"}]},
+        "whole": {"properties": {"a": {"type": "string"}}},
+    }
+    call = "<function=weather><parameter=a>1</parameter></function>"
+    _, (_, arguments) = split("qwen3_coder", call, schema | {"$defs": definitions})
+    assert json.loads(arguments) == {"a": value}
+
+
 @pytest.mark.parametrize("turn", TURNS)
 @pytest.mark.parametrize("filler", [" ", "a", "<", "\\", "{"])
 def test_no_text_waits_to_be_scanned_again(turn, filler):
