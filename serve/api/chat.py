@@ -69,7 +69,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         return self.has_grammar or bool(self.tools)
 
     def translate(self, model: ServedModel) -> tuple[Job, Reply]:
-        job = self.to_job(model, self._read_thinking())
+        job = self.to_job(model, self.read_thinking())
         reply = ParsedChatReply(model, self, job.syntax) if job.syntax else ChatReply(model, self)
         return job, reply
 
@@ -118,7 +118,7 @@ class ChatBody(OpenAiBody, kw_only=True):
             thinking.check(reasoning, source)
         return Turn(prompt, tools, reasoning)
 
-    def _read_thinking(self) -> Thinking | None:
+    def read_thinking(self) -> Thinking | None:
         if self.thinking and self.reasoning:
             raise BadField("thinking", "cannot be combined with reasoning")
         if wish := self.thinking or self.reasoning:

@@ -17,11 +17,11 @@ from serve.api.parsing import count_openers, parse
 from serve.api.request_log import RequestLog
 from serve.api.route import Body, Reply
 from serve.api.served import ServedModel
-from serve.api.tokens import DetokenizeBody, TokenizeBody
 from serve.stats import RequestStats
+from serve.text.chat import Json
 
 T = TypeVar("T")
-Conversion = type[TokenizeBody] | type[DetokenizeBody]
+Conversion = Callable[[bytes, ServedModel], Json]
 
 # Up to these sizes the work takes a millisecond at most, and stays on the loop.
 MAX_INLINE_BODY_BYTES = 2**18
@@ -50,7 +50,7 @@ class Pipeline:
         model.require_text(request.path)
         data = await read_body(request)
         is_long = len(data) > MAX_INLINE_TEXT_BYTES
-        body = await self._run(lambda: encode(parse(data, conversion).answer(model)), is_long)
+        body = await self._run(lambda: encode(conversion(data, model)), is_long)
         return web.Response(body=body, content_type="application/json")
 
     async def generate(

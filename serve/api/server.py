@@ -26,7 +26,7 @@ from serve.api.generation import Generation
 from serve.api.pipeline import Conversion, Pipeline
 from serve.api.route import Body
 from serve.api.served import ServedModel
-from serve.api.tokens import DetokenizeBody, TokenizeBody
+from serve.api.tokens import detokenize, tokenize
 from serve.health import Health
 
 Control = Callable[[web.Request, ServedModel, Access], Awaitable[web.Response]]
@@ -47,10 +47,10 @@ DESCRIBING_ROUTES: dict[str, Callable[[ServedModel], object]] = {
     "/get_load": info.describe_load_for_router,
 }
 CONVERTING_ROUTES: dict[str, Conversion] = {
-    "/tokenize": TokenizeBody,
-    "/v1/tokenize": TokenizeBody,
-    "/detokenize": DetokenizeBody,
-    "/v1/detokenize": DetokenizeBody,
+    "/tokenize": tokenize,
+    "/v1/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/v1/detokenize": detokenize,
 }
 CONTROLLING_ROUTES: dict[tuple[str, str], Control] = {
     ("POST", "/abort_request"): control.abort_request,

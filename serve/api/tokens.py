@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Raw, Struct, to_builtins
-from msgspec.json import encode
+from msgspec import Raw, Struct
 
 from serve.api.chat import ChatBody
 from serve.api.errors import BadField
@@ -17,65 +16,61 @@ from serve.text.chat import Json
 
 
 class TokenizeBody(Struct, kw_only=True):
+    """With `messages`, the body is read again as a chat's."""
+
     prompt: str | list[str] | None = None
     add_special_tokens: bool | None = None
     messages: list[Any] | None = None
     tools: list[Any] | None = None
-    tool_choice: Any = None
-    chat_template_kwargs: Json | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
 
-    def answer(self, model: ServedModel) -> Json:
-        if (self.prompt is None) == (self.messages is None):
-            raise BadField("prompt", "exactly one of prompt and messages is required")
-        is_batch = isinstance(self.prompt, list)
-        if self.prompt is None:
-            lists = [self._encode_chat(model)]
-        else:
-            if self.tools:
-                raise BadField("tools", "need messages, not a prompt")
-            texts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-            _check_size("prompt", texts, "characters")
-            lists = [
-                model.tokenizer.encode(text, self.add_special_tokens is not False) for text in texts
-            ]
-        counts = [len(tokens) for tokens in lists]
-        return {
-            "tokens": lists if is_batch else lists[0],
-            "count": counts if is_batch else counts[0],
-            "max_model_len": model.engine.max_length,
-        }
 
-    def _encode_chat(self, model: ServedModel) -> list[int]:
-        """The very prompt that a chat completion with these fields would get."""
-        given = {name: value for name, value in to_builtins(self).items() if value is not None}
-        return parse(encode(given), ChatBody).to_turn(model, None).prompt
+def tokenize(data: bytes, model: ServedModel) -> Json:
+    body = parse(data, TokenizeBody)
+    if (body.prompt is None) == (body.messages is None):
+        raise BadField("prompt", "exactly one of prompt and messages is required")
+    is_batch = isinstance(body.prompt, list)
+    if body.prompt is None:
+        chat = parse(data, ChatBody)
+        lists = [chat.to_turn(model, chat.read_thinking()).prompt]
+    else:
+        if body.tools:
+            raise BadField("tools", "need messages, not a prompt")
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        _check_size("prompt", texts, "characters")
+        lists = [model.tokenizer.encode(t, body.add_special_tokens is not False) for t in texts]
+    counts = [len(tokens) for tokens in lists]
+    return {
+        "tokens": lists if is_batch else lists[0],
+        "count": counts if is_batch else counts[0],
+        "max_model_len": model.engine.max_length,
+    }
 
 
 class DetokenizeBody(Struct, kw_only=True):
     tokens: Raw
     skip_special_tokens: bool | None = None
 
-    def answer(self, model: ServedModel) -> Json:
-        """SGLang's clients read `text`, and vLLM's `prompt`. Each has its own server's default."""
-        data, skips = bytes(self.tokens), self.skip_special_tokens
-        lists = self._read_ids(data, model.vocab_size)
 
-        def decode(skips: bool) -> str | list[str]:
-            texts = model.tokenizer.backend.decode_batch(lists, skip_special_tokens=skips)
-            return texts if LISTS_OF_IDS.match(data) else texts[0]
+def detokenize(data: bytes, model: ServedModel) -> Json:
+    """SGLang's clients read `text`, and vLLM's `prompt`. Each has its own server's default."""
+    body = parse(data, DetokenizeBody)
+    ids, skips = bytes(body.tokens), body.skip_special_tokens
+    lists = _read_ids(ids, model.vocab_size)
 
-        return {"text": decode(skips is not False), "prompt": decode(skips is True)}
+    def decode(skips: bool) -> str | list[str]:
+        texts = model.tokenizer.backend.decode_batch(lists, skip_special_tokens=skips)
+        return texts if LISTS_OF_IDS.match(ids) else texts[0]
 
-    @staticmethod
-    def _read_ids(data: bytes, vocab_size: int) -> list[list[int]]:
-        arrays = decode_id_lists(data, "tokens", vocab_size)
-        _check_size("tokens", arrays, "ids")
-        lists = [ids.tolist() for ids in arrays]
-        if any(max(ids, default=0) >= vocab_size for ids in lists):
-            raise not_in_vocabulary("tokens", vocab_size)
-        return lists
+    return {"text": decode(skips is not False), "prompt": decode(skips is True)}
+
+
+def _read_ids(data: bytes, vocab_size: int) -> list[list[int]]:
+    arrays = decode_id_lists(data, "tokens", vocab_size)
+    _check_size("tokens", arrays, "ids")
+    lists = [ids.tolist() for ids in arrays]
+    if any(max(ids, default=0) >= vocab_size for ids in lists):
+        raise not_in_vocabulary("tokens", vocab_size)
+    return lists
 
 
 def _check_size(field: str, items: Sequence[Sequence[Any]], unit: str) -> None:

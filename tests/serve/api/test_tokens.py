@@ -36,7 +36,17 @@ def test_batches_and_empty_inputs(server):
     assert server.fetch("/detokenize", {"tokens": []}).json["text"] == ""
 
 
-@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "none"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"tools": TOOLS},
+        {"tools": TOOLS, "tool_choice": "none"},
+        {"reasoning_effort": "none"},
+        {"reasoning": {"enabled": False}},
+        {"thinking": {"type": "disabled"}},
+    ],
+)
 def test_messages_become_the_prompt_of_a_chat(server, folder, fields):
     install(server, folder, tool_call_parser="hermes")
     server.chat(messages=HELLO, max_tokens=1, **fields)
