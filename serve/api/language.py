@@ -41,7 +41,11 @@ def load_language(
             tokenizer = make_empty_tokenizer()
         else:
             tokenizer = load_tokenizer(folders.tokenizer, config.trust_remote_code, template)
-        defaults = load_sampling_defaults(folders.model, tokenizer)
+        overrides, is_neutral = (
+            config.json_model_override_args,
+            config.sampling_defaults == "openai",
+        )
+        defaults = load_sampling_defaults(folders.model, tokenizer, overrides, is_neutral)
         if template:
             tokenizer.chat.check_syntax()
     except TemplateError as error:
@@ -49,8 +53,6 @@ def load_language(
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
-    if config.sampling_defaults == "openai":
-        defaults = SamplingDefaults(eos_tokens=defaults.eos_tokens)
     eos_tokens = [token for token in defaults.eos_tokens if 0 <= token < vocab_size]
     if config.skip_tokenizer_init or not eos_tokens:
         return Language(tokenizer, defaults, None)

@@ -107,14 +107,22 @@ class Scoring(Struct, frozen=True):
     watched_tokens: tuple[int, ...] = ()
 
 
-def load_sampling_defaults(model_folder: Path, tokenizer: Tokenizer) -> SamplingDefaults:
+def load_sampling_defaults(
+    model_folder: Path,
+    tokenizer: Tokenizer,
+    overrides: dict[str, Any] | None = None,
+    is_neutral: bool = False,
+) -> SamplingDefaults:
+    """`overrides` replace fields of config.json. Neutral defaults take only the model's EOS ids."""
     path = model_folder / "generation_config.json"
-    generation, config = _read_settings(path), _read_settings(model_folder / "config.json")
+    generation = _read_settings(path)
+    config = _read_settings(model_folder / "config.json") | (overrides or {})
     eos_tokens: set[int | None] = set()
     for eos in (generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer.eos_token):
         eos_tokens.update(eos if isinstance(eos, list) else [eos])
+    recommended = {} if is_neutral else generation
     try:
-        return msgspec.convert(generation | {"eos_tokens": eos_tokens - {None}}, SamplingDefaults)
+        return msgspec.convert(recommended | {"eos_tokens": eos_tokens - {None}}, SamplingDefaults)
     except msgspec.ValidationError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -163,6 +163,22 @@ def test_without_a_tokenizer_ids_go_in_and_out(server, tmp_path):
     assert all(r.status == 400 and "tokenizer" in r.json["message"] for r in refusals)
 
 
+def load_defaults(folder, **options):
+    config = Config(skip_tokenizer_init=True, **options)
+    return load_language(config, Folders(folder, folder), None, 9).defaults
+
+
+def test_an_override_replaces_the_eos_of_the_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+    assert load_defaults(tmp_path, json_model_override_args={"eos_token_id": 7}).eos_tokens == {7}
+
+
+def test_neutral_defaults_take_only_the_eos_of_the_generation_config(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_p": 0, "eos_token_id": 2}')
+    defaults = load_defaults(tmp_path, sampling_defaults="openai")
+    assert (defaults.top_p, defaults.eos_tokens) == (1, {2})
+
+
 def test_a_chat_template_comes_from_a_file(folder, tmp_path):
     def load(source):
         (tmp_path / "own.jinja").write_text(source, encoding="utf-8-sig")  # as Notepad may
