@@ -15,10 +15,11 @@ CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab*", "merges.txt", "*tiktoken*"),
     *("added_tokens.json", "special_tokens_map.json", "chat_template*"),
+    "additional_chat_templates/*.jinja",
 )
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json")
 PICKLED_FILES = ("pytorch_model*.bin", "pytorch_model.bin.index.json")  # without those
-OTHER_FORMATS = ("*/*", "consolidated*")  # the same weights again, for other runtimes
+OTHER_FORMATS = ("consolidated*",)  # the same weights again, for other runtimes
 SAMPLE_BYTES = 64 * 1024
 ONLY_CHECKPOINTS = (
     "Name the folder or Hub id of a whole Transformers checkpoint; "
@@ -89,13 +90,15 @@ def _find(
 def _snapshot(
     name: str, revision: str | None, patterns: list[str], cache: str | None, may_download: bool
 ) -> Path:
+    # A wildcard also matches a slash, and subfolders hold other variants of the model.
+    nested = [pattern.replace("*", "*/*", 1) for pattern in patterns if "*" in pattern]
     try:
         folder = snapshot_download(
             name,
             revision=revision,
             cache_dir=cache,
             allow_patterns=patterns,
-            ignore_patterns=list(OTHER_FORMATS),
+            ignore_patterns=[*OTHER_FORMATS, *nested],
             local_files_only=not may_download,
         )
     except Exception as error:  # the HTTP and Xet clients each raise kinds of their own

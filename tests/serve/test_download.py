@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils import filter_repo_objects
 
 from launch.errors import LaunchError
 from launch.world import World
@@ -126,3 +127,18 @@ def test_pickles_are_the_last_resort(load_format, offered, fetched, tmp_path, mo
     monkeypatch.setattr("serve.download.snapshot_download", snapshot)
     find_folders(Config(model_path="a/b", load_format=load_format), may_download=True)
     assert [path.name for path in tmp_path.iterdir()] == fetched
+
+
+def test_only_chat_templates_come_from_subfolders(tmp_path, monkeypatch):
+    wanted = ["config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"]
+    others = ["consolidated.safetensors", "fp8/model.safetensors", "tokenizer/vocab.json", "a/b.py"]
+    fetched = set()
+
+    def snapshot(name, allow_patterns, ignore_patterns, **_):
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        fetched.update(filter_repo_objects(wanted + others, **patterns))
+        return tmp_path
+
+    monkeypatch.setattr("serve.download.snapshot_download", snapshot)
+    find_folders(Config(model_path="a/b", trust_remote_code=True), may_download=True)
+    assert fetched == {*wanted}
