@@ -32,14 +32,16 @@ def read_config_file(path: str, parser: argparse.ArgumentParser) -> list[str]:
         parser.error(complaint)
     if "config" in values:
         parser.error(f"--config: {path} cannot name another such file")
-    spelt = (_spell(str(name), value, texts.get(name, value)) for name, value in values.items())
+    # argparse has no public way to look a flag up.
+    switches = {flag for a in parser._actions if a.nargs == 0 for flag in a.option_strings}
+    spelt = (_spell(str(n), value, texts.get(n, value), switches) for n, value in values.items())
     return [word for words in spelt for word in words]
 
 
-def _spell(name: str, value: Any, text: Any) -> list[str]:
-    """`text` is the value as it was typed: as numbers, 1.10 and 0123 would turn into others."""
+def _spell(name: str, value: Any, text: Any, switches: set[str]) -> list[str]:
+    """`text` is the value as it was typed: YAML turns 1.10, 0123 and off into other things."""
     flag = "--" + name.replace("_", "-")
-    if value is None or isinstance(value, bool):
+    if value is None or (isinstance(value, bool) and flag in switches):
         return [flag] if value else []
     if isinstance(value, list):
         return [flag, *map(str, text)] if value else []

@@ -16,6 +16,11 @@ def parse(tmp_path):
     ("text", "option", "expected"),
     [
         ("served-model-name: 1.10", "served_model_name", "1.10"),
+        ("served-model-name: no", "served_model_name", "no"),
+        ("revision: True", "revision", "True"),
+        ("log-requests: on", "log_requests", True),
+        ("disable-decode-cuda-graph: no", "disable_cuda_graph", False),
+        ("enable-lora: false", "notices", ()),
         ("revision: 0123456", "revision", "0123456"),
         ("api-key: 12e45", "api_key", "12e45"),
         ("allowed-hosts: [1.10]", "allowed_hosts", ("1.10",)),
@@ -26,6 +31,13 @@ def parse(tmp_path):
 )
 def test_a_value_means_what_it_would_on_the_command_line(parse, text, option, expected):
     assert getattr(parse(text), option) == expected
+
+
+@pytest.mark.parametrize("flag", ["speculative-algorithm", "dp-size", "novel"])
+def test_only_a_switch_can_be_off(parse, capsys, flag):
+    with pytest.raises(SystemExit):
+        parse(f"{flag}: off")
+    assert f"--{flag}" in capsys.readouterr().err
 
 
 def test_a_syntax_error_is_located_but_not_quoted(parse, capsys):
