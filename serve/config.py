@@ -12,14 +12,14 @@ from typing import Any
 from launch.process import API_KEY_VARIABLE
 from serve.config_file import read_config_file
 from serve.foreign_flags import add_foreign_flags
+from serve.text.reasoning import REASONING_FORMATS
+from serve.text.tools.formats import TOOL_FORMATS
 
 ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NONE")
 QUANTIZATIONS = ("fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
-TOOL_CALL_PARSERS = ("qwen", "qwen25", "hermes", "qwen3_coder", "llama3", "mistral", "deepseekv3")
-REASONING_PARSERS = ("qwen3", "qwen3-thinking", "deepseek-r1")
 
 
 def _checked(
@@ -113,10 +113,10 @@ class Config:
         "model", _one_of("model", "openai"), "from generation_config.json, or neutral values"
     )
     tool_call_parser: str | None = _model(
-        None, _one_of(*TOOL_CALL_PARSERS), "the format of tool calls (default: by the template)"
+        None, _one_of(*TOOL_FORMATS), "the format of tool calls (default: by the template)"
     )
     reasoning_parser: str | None = _model(
-        None, _one_of(*REASONING_PARSERS), "the format of reasoning (default: by the template)"
+        None, _one_of(*REASONING_FORMATS), "the format of reasoning (default: by the template)"
     )
     chat_template: str | None = _model(None, TEXT, "a Jinja file (default: the model's template)")
     skip_tokenizer_init: bool = _model(False, SWITCH, "load no tokenizer; take and give token ids")

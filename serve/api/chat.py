@@ -18,9 +18,8 @@ from serve.api.structure import constrain, find_structure
 from serve.api.thinking import ReasoningEffort, ReasoningWish, Thinking, read_effort
 from serve.text.chat import Json, TemplateError, reads_tools
 from serve.text.output import Syntax
-from serve.text.reasoning import Reasoning, choose_reasoning_format, expect_reasoning
+from serve.text.reasoning import Reasoning, expect_reasoning
 from serve.text.tools.calls import ToolFormat, Toolset
-from serve.text.tools.formats import choose_tool_format
 
 PROMPT_END_TOKENS = 16  # enough for a marker and the white space after it
 NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -107,12 +106,11 @@ class ChatBody(OpenAiBody, kw_only=True):
         messages = [message.to_template() for message in self.messages]
         begun = self._find_begun_text(messages[-1])
         source = model.tokenizer.chat.source
-        format = choose_tool_format(model.settings.get("tool_call_parser"), source)
-        tools = self._offer_tools(format, source)
+        tools = self._offer_tools(model.tool_format, source)
         variables = (self.chat_template_kwargs or {}) | (
             thinking.to_variables() if thinking else {}
         )
-        prompt = self._encode(model, messages, variables, format, self.tools if tools else None)
+        prompt = self._encode(model, messages, variables, self.tools if tools else None)
         reasoning = _expect_reasoning(model, prompt, begun)
         if thinking:
             thinking.check(reasoning, source)
@@ -159,14 +157,9 @@ class ChatBody(OpenAiBody, kw_only=True):
         return Toolset(format, schemas, allows_parallel, is_required, enforced)
 
     def _encode(
-        self,
-        model: ServedModel,
-        messages: list[Json],
-        variables: Json,
-        format: ToolFormat | None,
-        tools: list[Tool] | None,
+        self, model: ServedModel, messages: list[Json], variables: Json, tools: list[Tool] | None
     ) -> list[int]:
-        template = model.tokenizer.chat
+        template, format = model.tokenizer.chat, model.tool_format
         if reserved := template.reserved_names.intersection(variables):
             raise BadField("chat_template_kwargs", f"cannot set {min(reserved)}")
         check_text_length(model, sum(map(_count_chars, messages)), "messages")
@@ -191,8 +184,7 @@ def _find_schema(tool: Tool) -> Json:
 
 
 def _expect_reasoning(model: ServedModel, prompt: list[int], begun: str) -> Reasoning | None:
-    name = model.settings.get("reasoning_parser")
-    if not (format := choose_reasoning_format(name, model.tokenizer.chat.source)):
+    if not (format := model.reasoning_format):
         return None
     return expect_reasoning(format, model.tokenizer.decode(prompt[-PROMPT_END_TOKENS:]), begun)
 

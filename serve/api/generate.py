@@ -25,7 +25,7 @@ from serve.api.sampling import (
 from serve.api.served import ServedModel
 from serve.api.structure import constrain, find_structure
 from serve.request import MAX_WATCHED_TOKENS
-from serve.text.reasoning import Reasoning, choose_reasoning_format
+from serve.text.reasoning import Reasoning
 
 DEFAULT_MAX_TOKENS = 128
 NULL = Raw(b"null")
@@ -122,8 +122,7 @@ class GenerateBody(Struct, kw_only=True):
         if not self.require_reasoning:
             return None
         model.require_text("require_reasoning")
-        name = model.settings.get("reasoning_parser")
-        if not (format := choose_reasoning_format(name, model.tokenizer.chat.source)):
+        if not (format := model.reasoning_format):
             raise BadField("require_reasoning", "needs a format; see --reasoning-parser")
         return Reasoning(format, is_open=True)
 

@@ -7,16 +7,14 @@ from importlib import metadata
 from serve.api.served import ServedModel
 from serve.text.chat import Json
 
-MODEL_SETTINGS = (
-    *("tokenizer_path", "model_type", "architectures", "load_format"),
-    *("reasoning_parser", "tool_call_parser"),
-)
+MODEL_SETTINGS = ("tokenizer_path", "model_type", "architectures", "load_format")
 
 
 def describe_server(model: ServedModel) -> Json:
     capacity = model.engine.scheduler.capacity
     return {
         **model.settings,
+        **model.parsers,
         "model_path": model.weights.path or model.root,
         "version": _find_version(),
         "dp_size": 1,
@@ -30,6 +28,7 @@ def describe_server(model: ServedModel) -> Json:
 def describe_model(model: ServedModel) -> Json:
     return {
         **{name: model.settings.get(name) for name in MODEL_SETTINGS},
+        **model.parsers,
         "model_path": model.weights.path or model.root,
         "served_model_name": model.name,
         "is_generation": True,

@@ -1,13 +1,17 @@
 """What the routes need to know of the model."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from serve.api.errors import BadField
 from serve.api.sampling import SamplingDefaults
 from serve.engine import Engine
 from serve.grammar.vocabulary import Vocabulary
+from serve.text.reasoning import REASONING_FORMATS, ReasoningFormat, detect_reasoning_format
 from serve.text.tokenizer import Tokenizer
+from serve.text.tools.calls import ToolFormat
+from serve.text.tools.formats import detect_tool_format, load_tool_format
 
 
 @dataclass
@@ -33,6 +37,23 @@ class ServedModel:
     @property
     def has_text(self) -> bool:
         return not self.settings.get("skip_tokenizer_init")
+
+    @cached_property
+    def parsers(self) -> dict[str, str | None]:
+        """The two options, as they were given or else as the template tells."""
+        given, template = self.settings.get, self.tokenizer.chat.source
+        return {
+            "tool_call_parser": given("tool_call_parser") or detect_tool_format(template),
+            "reasoning_parser": given("reasoning_parser") or detect_reasoning_format(template),
+        }
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        return load_tool_format(name) if (name := self.parsers["tool_call_parser"]) else None
+
+    @cached_property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return REASONING_FORMATS[name] if (name := self.parsers["reasoning_parser"]) else None
 
     def require_text(self, field: str) -> None:
         if not self.has_text:

@@ -69,12 +69,8 @@ class ReasoningCounter:
             self.num_tokens += 1
 
 
-def choose_reasoning_format(name: str | None, template: str) -> ReasoningFormat | None:
-    if name:
-        return REASONING_FORMATS[name]
-    return next(
-        (format for format in REASONING_FORMATS.values() if format.closer in template), None
-    )
+def detect_reasoning_format(template: str) -> str | None:
+    return next((name for name, own in REASONING_FORMATS.items() if own.closer in template), None)
 
 
 def expect_reasoning(format: ReasoningFormat, prompt_end: str, begun: str) -> Reasoning | None:

@@ -11,8 +11,6 @@ from serve.config import (
     DRAFTERS,
     OPTIONS,
     QUANTIZATIONS,
-    REASONING_PARSERS,
-    TOOL_CALL_PARSERS,
     Config,
     flag_of,
     parse_config,
@@ -20,8 +18,6 @@ from serve.config import (
 )
 from serve.foreign_flags import HINTS, MISSING_FEATURES
 from serve.runner.drafters.recipes import RECIPES
-from serve.text.reasoning import REASONING_FORMATS
-from serve.text.tools.formats import TOOL_FORMATS
 
 ROOT = Path(__file__).parents[2]
 
@@ -130,11 +126,11 @@ def test_a_bad_config_file_stops_the_launch(tmp_path, capsys, text):
     assert "secret" not in capsys.readouterr().err
 
 
-def test_help_needs_no_torch():
+def test_help_needs_no_large_library():
     command = [sys.executable, "-X", "importtime", "-m", "serve", "--help"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert "--model-path" in result.stdout
-    assert "torch" not in result.stderr
+    assert not re.search("torch|llguidance|tokenizers|jinja2", result.stderr)
 
 
 def test_every_option_is_documented():
@@ -145,8 +141,6 @@ def test_every_option_is_documented():
 
 def test_the_flags_name_what_the_tables_have():
     """The names are listed apart, so that reading the flags imports no large library."""
-    assert {*TOOL_CALL_PARSERS} == {*TOOL_FORMATS}
-    assert {*REASONING_PARSERS} == {*REASONING_FORMATS}
     assert {*DRAFTERS} == {*RECIPES, "NONE"}
     assert {name.removesuffix("_marlin") for name in QUANTIZATIONS} == {*METHODS}
 

@@ -3,6 +3,7 @@
 import pytest
 
 from serve.health import Health
+from tests.serve.api.turns import TEMPLATE, install
 
 PATHS = ["/server_info", "/get_server_info", "/v1/loads", "/get_load", "/model_info"]
 
@@ -43,6 +44,19 @@ def test_model_info_has_both_of_its_names(launch):
     assert info == server.fetch("/get_model_info").json
     expected = {"model_path": "root", "tokenizer_path": "words", "architectures": ["Llama"]}
     assert info.items() >= (expected | {"is_generation": True}).items()
+
+
+@pytest.mark.parametrize("path", ["/model_info", "/server_info"])
+def test_the_parsers_in_force_are_reported(server, folder, path):
+    def read_parsers():
+        info = server.fetch(path).json
+        return info["tool_call_parser"], info["reasoning_parser"]
+
+    assert read_parsers() == (None, None)
+    install(server, folder, TEMPLATE + "[TOOL_CALLS]")
+    assert read_parsers() == ("mistral", "qwen3")
+    install(server, folder, tool_call_parser="hermes", reasoning_parser="deepseek-r1")
+    assert read_parsers() == ("hermes", "deepseek-r1")
 
 
 def test_ready_needs_no_key_and_follows_the_health(launch):

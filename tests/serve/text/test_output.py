@@ -8,12 +8,12 @@ from serve.text.output import OutputParser, Syntax
 from serve.text.reasoning import REASONING_FORMATS, Reasoning
 from serve.text.tools.calls import Toolset
 from serve.text.tools.deepseek_v3 import CALLS_BEGIN
-from serve.text.tools.formats import TOOL_FORMATS, choose_tool_format
+from serve.text.tools.formats import detect_tool_format, load_tool_format
 from tests.serve.api.turns import SCHEMA, TURNS
 
 
 def make_parser(format, schema=SCHEMA):
-    tools = Toolset(TOOL_FORMATS[format.split()[0]], {"weather": schema, "time": {}})
+    tools = Toolset(load_tool_format(format.split()[0]), {"weather": schema, "time": {}})
     return OutputParser(Syntax(Reasoning(REASONING_FORMATS["qwen3"], is_open=False), tools))
 
 
@@ -145,7 +145,7 @@ def test_no_text_waits_to_be_scanned_again(turn, filler):
 @pytest.mark.parametrize(
     ("template", "name"),
     [
-        ('<tool_call>{\\"name\\": NAME, \\"arguments\\": ARGUMENTS}', "hermes"),
+        ('<tool_call>{\\"name\\": NAME, \\"arguments\\": ARGUMENTS}', "qwen"),
         ('<tool_call><function=NAME><parameter=KEY> call["arguments"]', "qwen3_coder"),
         ('<|start_header_id|> "parameters": ', "llama3"),
         ("[TOOL_CALLS]", "mistral"),
@@ -155,4 +155,4 @@ def test_no_text_waits_to_be_scanned_again(turn, filler):
     ],
 )
 def test_the_template_tells_the_format(template, name):
-    assert choose_tool_format(None, template) is TOOL_FORMATS.get(name)
+    assert detect_tool_format(template) == name
