@@ -1,5 +1,6 @@
 """AWQ in AutoAWQ's GEMM layout."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import msgspec
 import torch
 
 from model.errors import ModelError
-from model.quantization.format import EVERY_MODULE, Module, Rule, cover, match_names
+from model.quantization.format import EVERY_MODULE, Module, Rule, cover
 from model.quantization.nibbles import PER_WORD, GroupSize, Nibbles, block_of, unpack
 from ops.quantized import Quantized, pack_4_bit
 
@@ -27,7 +28,9 @@ def read_rules(fields: dict[str, Any]) -> list[Rule]:
     settings = msgspec.convert({OLD_NAMES.get(key, key): fields[key] for key in fields}, Settings)
     if not settings.zero_point:
         raise ModelError("AWQ without a zero_point is not supported")
-    ignored = match_names(settings.modules_to_not_convert or (), None)
+    # AutoAWQ, SGLang and vLLM look for a name anywhere in a module's, not only between dots.
+    names = "|".join(map(re.escape, settings.modules_to_not_convert or ()))
+    ignored = [Rule(re.compile(f".*({names})"), None)] if names else []
     return [*ignored, Rule(EVERY_MODULE, Awq(block_of(settings.group_size)))]
 
 

@@ -12,9 +12,12 @@ from model.quantization.fp8 import ROW, Fp8
 CLASS_TARGET, PATTERN_PREFIX = "Linear", "re:"
 
 
-class Scheme(msgspec.Struct):
+class Numbers(msgspec.Struct):
     type: Literal["float"]
     num_bits: Literal[8]
+
+
+class Scheme(Numbers):
     strategy: Literal["tensor", "channel", "block"]
     symmetric: bool = True
     block_structure: tuple[Positive, Positive] | None = None
@@ -23,7 +26,7 @@ class Scheme(msgspec.Struct):
 class Group(msgspec.Struct):
     targets: list[str]
     weights: Scheme | None = None
-    input_activations: dict[str, Any] | None = None
+    input_activations: Numbers | None = None
 
 
 class Sparsity(msgspec.Struct):

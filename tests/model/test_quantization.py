@@ -222,7 +222,6 @@ def test_widths_split_on_blocks():
     "settings",
     [
         FP8 | {"ignored_layers": ["m.1.mlp", "mlp.gate"], "modules_to_not_convert": ["k_proj"]},
-        AWQ | {"q_group_size": 128, "modules_to_not_convert": ["m.1.", "gate", "k_proj"]},
         compressed("channel") | {"ignore": [r"re:m\.1\.", "re:.*gate$", "m.0.k_proj", "m.0"]},
         compressed("tensor")
         | {"ignore": None, "ignored_layers": ["m.0.k_proj", "m.0.mlp.gate", "m.1.mlp.up_proj"]},
@@ -235,6 +234,21 @@ def test_ignore_lists(settings):
     kept = ["m.0.k_proj", "m.0.mlp.gate", "m.1.mlp.up_proj"]
     quantized = ["m.0.q_proj", "m.0.mlp.gate_proj", "m.10.mlp.up_proj"]
     assert [module for module in kept + quantized if quantization.format_of(module)] == quantized
+
+
+def test_awq_ignores_the_modules_that_contain_a_name():
+    settings = AWQ | {"q_group_size": 128, "modules_to_not_convert": ["m.1.", "shared_expert"]}
+    quantization = find_quantization({"quantization_config": settings}, None)
+    modules = "m.1.up_proj", "m.0.shared_experts.up_proj", "m.10.up_proj"
+    assert [module for module in modules if quantization.format_of(module)] == ["m.10.up_proj"]
+
+
+@pytest.mark.parametrize(("kind", "num_bits"), [("int", 8), ("float", 4)])
+def test_inputs_that_are_not_fp8_are_refused(kind, num_bits):
+    settings = compressed("channel")
+    settings["config_groups"]["group_0"]["input_activations"] = {"type": kind, "num_bits": num_bits}
+    with pytest.raises(ModelError, match="input_activations"):
+        find_quantization({"quantization_config": settings}, None)
 
 
 def test_a_product_with_an_ignored_part_and_a_quantized_head_are_restored(tmp_path):
