@@ -2,13 +2,11 @@
 
 from dataclasses import replace
 
-import torch
-
 from model.checkpoint import Checkpoint
 from model.config import HEAD, ModelConfig
-from model.errors import ModelError
-from model.quantization.format import Module, match_names
-from model.quantization.fp8 import Fp8AtLoad
+from model.drafts.stored_nextn import check_has_nextn, spare_plain_nextn
+
+__all__ = ["check_has_nextn", "fit_to_checkpoint"]
 
 
 def fit_to_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
@@ -32,30 +30,3 @@ def _check_tie(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     shape = config.vocab_size, config.hidden_size
     is_tied = checkpoint.are_equal(HEAD, embedding, shape)
     return config if is_tied else replace(config, head_name=HEAD)
-
-
-def name_nextn_layer(config: ModelConfig) -> str:
-    """In a whole checkpoint it is the layer after the last."""
-    return f"model.layers.{0 if config.architecture.endswith('NextN') else config.num_layers}"
-
-
-def check_has_nextn(config: ModelConfig, checkpoint: Checkpoint) -> None:
-    if f"{name_nextn_layer(config)}.enorm.weight" not in checkpoint:
-        raise ModelError(
-            "the checkpoint was saved without its NextN layer; name a copy of that layer with "
-            "--speculative-draft-model-path"
-        )
-
-
-def spare_plain_nextn(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """Quantizers drop the NextN layer, so some checkpoints have the original one put back."""
-    if not (config.quantization and config.variant.latent):
-        return config
-    layer = name_nextn_layer(config)
-    for name in (f"{layer}.self_attn.o_proj", f"{layer}.mlp.experts.0.down_proj"):
-        stored = config.quantization.format_of(name)
-        module = Module(checkpoint, name, (), torch.device("cpu"))
-        if isinstance(stored, Fp8AtLoad) or (stored and stored.is_stored(module)):
-            return config
-    rules = *match_names([layer], None), *config.quantization.rules
-    return replace(config, quantization=config.quantization._replace(rules=rules))

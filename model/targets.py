@@ -9,7 +9,6 @@ import torch
 from torch import Generator, Tensor
 
 from model.checkpoint import FLOAT_TYPES, Checkpoint, Slice
-from model.errors import ModelError
 from model.quantization.format import Format, Module, cover
 from model.quantization.parts import fit_block, read_part
 from ops.quantized import Quantized, dequantize, pack_scales
@@ -74,14 +73,10 @@ class QuantizedTarget(NamedTuple):
         return self.matrix.values.nbytes + self.matrix.scales.nbytes
 
     def check(self, checkpoint: Checkpoint) -> None:
-        self.stored.check(_find_module(checkpoint, self.piece, self.matrix.values))
-        if self.stored.is_reordered and self.piece != self.first:
-            names = [f"{name_module(piece)}.g_idx" for piece in (self.first, self.piece)]
-            if not checkpoint.read(names[0]).equal(checkpoint.read(names[1])):
-                raise ModelError(
-                    f"{' and '.join(names)} differ, which is not supported: projections of one "
-                    "input must order it alike"
-                )
+        module = _find_module(checkpoint, self.piece, self.matrix.values)
+        self.stored.check(module)
+        if self.piece != self.first:
+            self.stored.check_joined(name_module(self.first), module)
 
     def list_copies(self, checkpoint: Checkpoint) -> Iterator[Copy]:
         module = _find_module(checkpoint, self.piece, self.matrix.values)

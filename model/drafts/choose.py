@@ -11,10 +11,10 @@ from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead
 from model.drafts.nextn import NextN
 from model.drafts.source import fit_to_model, open_head
+from model.drafts.stored_nextn import name_nextn_layer, spare_plain_nextn
 from model.errors import ModelError
 from model.sharding import Shard
 from model.source import read_fields
-from model.stored import name_nextn_layer, spare_plain_nextn
 from model.weights import Weights
 
 EAGLE3_TENSORS = "midlayer.hidden_norm.weight", "layers.0.hidden_norm.weight"

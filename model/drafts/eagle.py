@@ -20,7 +20,7 @@ class Eagle(DraftHead):
         config, size = source.config, source.config.hidden_size
         prefix = "model." * source.has("model.fc.weight")
         has_bias = source.has(f"{prefix}fc.bias", default=source.fields.get("bias", True))
-        self._fc = WholeLinear(weights, {f"{prefix}fc": size}, 2 * size, has_bias, False)
+        self._fc = WholeLinear(weights, f"{prefix}fc", (size, 2 * size), has_bias)
         layer = f"{prefix}layers.0"
         attention = SelfAttention(weights, f"{layer}.self_attn", config, shard, 0)
         self._mlp_norm = AddNorm(weights, f"{layer}.post_attention_layernorm", config)

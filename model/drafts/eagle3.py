@@ -74,8 +74,8 @@ class Eagle3(DraftHead):
         count, size, fields = len(self.taps), self.tap_size, source.fields
         self._fc = self._joint_norm = self._tap_norms = None
         if self.taps != (FINAL,):
-            sizes = {"fc": self.config.hidden_size}
-            self._fc = WholeLinear(weights, sizes, count * size, source.has("fc.bias"), False)
+            shape = self.config.hidden_size, count * size
+            self._fc = WholeLinear(weights, "fc", shape, source.has("fc.bias"))
         if source.has("input_norm.weight", default=fields.get("norm_before_fc", False)):
             self._joint_norm = weights.declare(Slice("input_norm.weight", (count * size,)))
         if source.has("fc_norm.0.weight", default=fields.get("fc_norm", False)):

@@ -20,7 +20,7 @@ class NextN(DraftHead):
         size = config.hidden_size
         self._token_norm = AddNorm(weights, f"{name}.enorm", config)
         self._feature_norm = AddNorm(weights, f"{name}.hnorm", config)
-        self._join = WholeLinear(weights, {f"{name}.eh_proj": size}, 2 * size, may_quantize=False)
+        self._join = WholeLinear(weights, f"{name}.eh_proj", (size, 2 * size), has_bias=False)
         self._layer = Layer(weights, config, shard, 0, name, has_experts=True)
         self._norm = AddNorm(weights, f"{name}.shared_head.norm", config)
         super().__init__(config, self._layer.attention, model.vocabulary, weights.device)

@@ -64,27 +64,14 @@ class InputSplitLinear:
 
 
 class WholeLinear:
-    """One or more projections of one input, which every rank holds whole.
+    """A draft's input projection, which every rank holds whole.
 
-    `sizes` gives each one's name and number of outputs. Without `may_quantize` the weights are in
-    the model's dtype: that is for those that quantizers leave alone without saying so in
-    config.json, as they do routers and the input projections of drafts.
+    It is in the model's dtype, since quantizers leave it alone without saying so in config.json.
     """
 
-    def __init__(
-        self,
-        weights: Weights,
-        sizes: dict[str, int],
-        num_inputs: int,
-        has_bias: bool = False,
-        may_quantize: bool = True,
-    ) -> None:
-        declare = weights.declare_matrix if may_quantize else weights.declare
-        self.weight = declare(
-            *(Slice(f"{name}.weight", (size, num_inputs)) for name, size in sizes.items())
-        )
-        biases = [Slice(f"{name}.bias", (size,)) for name, size in sizes.items()]
-        self.bias = weights.declare(*biases) if has_bias else None
+    def __init__(self, weights: Weights, name: str, shape: tuple[int, int], has_bias: bool) -> None:
+        self.weight = weights.declare(Slice(f"{name}.weight", shape))
+        self.bias = weights.declare(Slice(f"{name}.bias", shape[:1])) if has_bias else None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """Contiguous [num_tokens, num_inputs] to [num_tokens, num_outputs], in the same dtype."""

@@ -54,6 +54,9 @@ class Format(ABC):
     def check(self, module: Module) -> None:
         """Raise ModelError unless `read` would succeed."""
 
+    def check_joined(self, first: str, module: Module) -> None:  # noqa: B027 (most have no limit)
+        """Raise ModelError unless it can be in one product with the module named `first`."""
+
     @abstractmethod
     def read(self, module: Module, rows: range, columns: range) -> Quantized:
         """A part that starts on a multiple of 8, and of a block unless it lies within one.

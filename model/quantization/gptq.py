@@ -71,6 +71,14 @@ class Gptq(Nibbles):
                     "static_groups in config.json; check that the two belong together"
                 )
 
+    def check_joined(self, first: str, module: Module) -> None:
+        names = f"{first}.g_idx", f"{module.name}.g_idx"
+        if self.is_reordered and not torch.equal(*map(module.checkpoint.read, names)):
+            raise ModelError(
+                f"{' and '.join(names)} differ, which is not supported: projections of one "
+                "input must order it alike"
+            )
+
     def read(self, module: Module, rows: range, columns: range) -> Quantized:
         groups, order = cover(columns, self.block[1]), None
         if self.is_reordered:
