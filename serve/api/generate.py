@@ -56,6 +56,8 @@ class SamplingParams(SamplingFields, kw_only=True, forbid_unknown_fields=True):
 
 
 class GenerateBody(Struct, kw_only=True):
+    length_field = NATIVE_NAMES["max_tokens"]
+
     text: str | list[str] | None = None
     input_ids: Raw = NULL
     sampling_params: SamplingParams | list[SamplingParams] | None = None

@@ -178,5 +178,4 @@ def _fit_output(
 
 
 def _find_wanted(fields: SamplingFields) -> tuple[str, int | None]:
-    field = "max_tokens" if fields.max_completion_tokens is None else "max_completion_tokens"
-    return field, getattr(fields, field)
+    return fields.length_field, getattr(fields, fields.length_field)

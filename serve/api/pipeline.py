@@ -10,12 +10,10 @@ from aiohttp import web
 from msgspec.json import encode
 
 from serve.api.connection import EventStream, read_body
-from serve.api.generate import NATIVE_NAMES, GenerateBody
 from serve.api.generation import Generation
-from serve.api.job import check_kept_logprobs
 from serve.api.parsing import count_openers, parse
 from serve.api.request_log import RequestLog
-from serve.api.route import Body, Reply
+from serve.api.route import Body, Reply, translate_body
 from serve.api.served import ServedModel
 from serve.stats import RequestStats
 from serve.text.chat import Json
@@ -92,10 +90,7 @@ class Pipeline:
         return await self._run(partial(self._translate, body, model), is_long)
 
     def _translate(self, body: Body, model: ServedModel) -> tuple[Generation, Reply]:
-        job, reply = body.translate(model)
-        is_native = isinstance(body, GenerateBody)
-        length_field = NATIVE_NAMES["max_tokens"] if is_native else "max_tokens"
-        check_kept_logprobs(job, reply.is_streamed, length_field)
+        job, reply = translate_body(body, model)
         return Generation(model, job, self.stats[reply.is_streamed]), reply
 
     async def _run(self, call: Callable[[], T], is_long: bool) -> T:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from serve.api.choice import Choice
 from serve.api.errors import ApiError
-from serve.api.job import Job
+from serve.api.job import Job, check_kept_logprobs
 from serve.api.served import ServedModel
 
 
@@ -31,6 +31,10 @@ class PromptReply(Reply, Protocol):
 
 class Body(Protocol):
     @property
+    def length_field(self) -> str:
+        """The route's name for the most tokens to generate."""
+
+    @property
     def needs_tokenizer(self) -> bool: ...
 
     @property
@@ -39,3 +43,9 @@ class Body(Protocol):
 
     def translate(self, model: ServedModel) -> tuple[Job, Reply]:
         """May run on a thread. The results must not keep the body alive: it can be large."""
+
+
+def translate_body(body: Body, model: ServedModel) -> tuple[Job, Reply]:
+    job, reply = body.translate(model)
+    check_kept_logprobs(job, reply.is_streamed, body.length_field)
+    return job, reply

@@ -86,6 +86,10 @@ class SamplingFields(Struct, kw_only=True):
     structural_tag: str | dict[str, Any] | None = None
 
     @property
+    def length_field(self) -> str:
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+
+    @property
     def salt(self) -> str:
         """Only requests with the same one share what is cached of their prompts."""
         salts = self.cache_salt or "", self.extra_key or ""

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from serve.api.dialects import GENERATING_ROUTES
 from serve.api.errors import ApiError, BadField
-from serve.api.job import Job, check_kept_logprobs
+from serve.api.job import Job
 from serve.api.limits import MAX_BODY_BYTES
 from serve.api.parsing import parse
-from serve.api.route import Reply
+from serve.api.route import Reply, translate_body
 from serve.api.served import ServedModel
 from serve.batch.requests import BadLine, Envelope, Line
 from serve.batch.results import Result
@@ -29,7 +29,7 @@ def translate(line: Line, model: ServedModel) -> Work | Result | None:
     if isinstance(content, BadLine):
         return Result(number, None, content)
     try:
-        return Work(number, content.custom_id, *_translate_body(content, model))
+        return Work(number, content.custom_id, *_translate_envelope(content, model))
     except ApiError as error:
         return settle_error(number, content.custom_id, error)
     except Exception:  # or else no run would ever get past this line
@@ -46,7 +46,7 @@ def settle_error(number: int, custom_id: str, error: ApiError) -> Result | None:
     return None
 
 
-def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]:
+def _translate_envelope(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]:
     if envelope.method != "POST":
         raise BadField("method", "must be POST")
     if not isinstance(envelope.url, str) or envelope.url not in GENERATING_ROUTES:
@@ -55,8 +55,7 @@ def _translate_body(envelope: Envelope, model: ServedModel) -> tuple[Job, Reply]
         raise BadField("body", "is required")
     if len(envelope.body) > MAX_BODY_BYTES:
         raise BadField("body", f"exceeds {MAX_BODY_BYTES} bytes")
-    job, reply = parse(bytes(envelope.body), GENERATING_ROUTES[envelope.url]).translate(model)
+    job, reply = translate_body(parse(bytes(envelope.body), GENERATING_ROUTES[envelope.url]), model)
     if reply.is_streamed:
         raise BadField("stream", "is not possible in a batch")
-    check_kept_logprobs(job, reply.is_streamed, "max_tokens")
     return job, reply

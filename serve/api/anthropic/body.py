@@ -68,6 +68,8 @@ class ThinkingMode(Struct):
 class CountBody(Struct, kw_only=True):
     """The fields that make up the prompt."""
 
+    length_field = "max_tokens"
+
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: str | list[Text] | None = None
     tools: list[CustomTool] | None = None

@@ -58,6 +58,8 @@ class TextOptions(Struct):
 
 
 class ResponsesBody(SamplingFields, kw_only=True):
+    length_field = OWN_NAMES["max_tokens"]
+
     input: Annotated[str, Meta(min_length=1)] | Annotated[list[Item], Meta(min_length=1)]
     instructions: str | None = None
     max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = field(

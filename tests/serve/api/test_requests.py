@@ -221,10 +221,10 @@ def test_a_bad_default_names_its_file_and_field(tokenizer, tmp_path):
         load_sampling_defaults(tmp_path, tokenizer)
 
 
-def test_a_whole_reply_may_not_hold_too_many_logprobs(server):
-    body = {"prompt": [1], "n": 128, "max_tokens": 32000, "logprobs": 20}
-    answer = server.complete(**body)
-    assert (answer.status, answer.json["param"]) == (400, "max_tokens")
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_a_whole_reply_may_not_hold_too_many_logprobs(server, field):
+    answer = server.complete(prompt=[1], n=128, logprobs=20, **{field: 32000})
+    assert (answer.status, answer.json["param"]) == (400, field)
 
 
 def test_a_prefix_of_ids_is_decoded_once_for_each_salt(server):
