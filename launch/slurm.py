@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from launch.config_file import find_filed
 from launch.process import API_KEY_VARIABLE, start_logging
 from launch.status import read_status, write_at_once
 from launch.supervise import Supervisor
@@ -26,6 +27,11 @@ from launch.world import ONE_NODE, World, escape, torchrun_command
 logger = logging.getLogger("launch.slurm")
 
 DEFAULT_FLAGS = ("--host=0.0.0.0", "--drain-timeout=120")  # the scripts' --signal comes in time
+# Those that this task sets or reads. On its command line, a default would beat --config's file.
+LIFTED_FLAGS = (
+    *("--host", "--port", "--drain-timeout"),
+    *("--batch-input", "--batch-output", "--batch-shard"),
+)
 KEY_FLAGS = ("--ap", "--ad")  # --api-key and --admin-api-key, however they are shortened
 RENDEZVOUS_PORTS = range(20000, 29500)  # below those that the kernel hands out
 PORTS_PER_JOB = 19  # so that jobs with neighbouring ids do not meet
@@ -51,7 +57,7 @@ class Endpoint:
         self._path.unlink(missing_ok=True)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     start_logging(World(), logging.INFO)
     options, flags = _parse(arguments)
     task = int(os.environ["SLURM_PROCID"])
@@ -85,7 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1
 
 
-def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+def _parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser("sbatch SCRIPT", description=__doc__, allow_abbrev=False)
     option = parser.add_argument
     option("--job-dir", type=Path, default=Path(), help="where to make the job's folder")
@@ -93,7 +99,7 @@ def _parse(arguments: Sequence[str] | None) -> tuple[argparse.Namespace, list[st
     option("--port", type=int, help="of a node's first server (default: free ones)")
     option("--module", default="serve", help="the server's entry point (default: %(default)s)")
     option("--replicas", action="store_true", help="each task is a server of its own")
-    options, flags = parser.parse_known_args(arguments)
+    options, flags = parser.parse_known_args([*find_filed(arguments, LIFTED_FLAGS), *arguments])
     if any(flag.startswith(KEY_FLAGS) for flag in flags):
         parser.error(f"other users can read a command line: set ${API_KEY_VARIABLE} or its like")
     if options.max_restarts < 0:
@@ -173,4 +179,4 @@ def _is_healthy(url: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

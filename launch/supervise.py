@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from launch.config_file import find_filed
 from launch.notices import DRAIN_SIGNAL, stop_signals
 from launch.process import start_logging
 from launch.status import STATUS_VARIABLE, read_status
@@ -56,8 +57,7 @@ class Supervisor:
         if status := read_status(self._status_path):
             return status.state == "stopped"
         # No rank got as far as loading. That is a clean stop for a server, but not for a batch job.
-        is_batch = any(word.startswith(BATCH_FLAG) for word in command)
-        return exit_code == 0 or (self.is_stopping and not is_batch)
+        return exit_code == 0 or (self.is_stopping and not _is_batch(command))
 
     def _start(self, command: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         """In a session of its own, the command does not get a terminal's signals as well."""
@@ -81,6 +81,11 @@ class Supervisor:
         """Any rank can start the job's drain. A torchrun without ranks dies of the same signal."""
         status = read_status(self._status_path)
         return status.pid if status else told or _find_rank(child) or child
+
+
+def _is_batch(command: list[str]) -> bool:
+    words = [*command, *find_filed(command, ["--batch-input"])]
+    return any(word.startswith(BATCH_FLAG) for word in words)
 
 
 def _find_rank(launcher: int) -> int | None:

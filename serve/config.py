@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from launch.config_file import read_config_file
 from launch.process import API_KEY_VARIABLE
-from serve.config_file import read_config_file
 from serve.foreign_flags import add_foreign_flags
 from serve.text.reasoning import REASONING_FORMATS
 from serve.text.tools.formats import TOOL_FORMATS
@@ -269,16 +269,18 @@ def parse_config(arguments: Sequence[str] | None = None) -> Config:
     )
     titles = dict.fromkeys(option.metadata["group"] for option in OPTIONS)
     groups = {title: parser.add_argument_group(title) for title in titles}
+    valued = []
     for option in OPTIONS:
         argument = dict(option.metadata["argument"])
         if type(option.default) in (str, int, float):
             argument["help"] += f" (default: {option.default})"
         flags = [flag_of(option.name), *option.metadata["aliases"]]
         groups[option.metadata["group"]].add_argument(*flags, **argument)
+        valued += [] if isinstance(option.default, bool) else flags
     add_foreign_flags(parser)
     given = vars(parser.parse_args(arguments))
     if path := given.get("config"):
-        filed = vars(parser.parse_args(read_config_file(path, parser)))
+        filed = vars(parser.parse_args(read_config_file(path, parser, valued)))
         given = filed | given | {"notices": filed.get("notices", []) + given.get("notices", [])}
     if given.get("skip_tokenizer_init") and given.keys() & {"chat_template", "tokenizer_path"}:
         parser.error("--skip-tokenizer-init excludes --chat-template and --tokenizer-path")

@@ -11,7 +11,6 @@ class Foreign(NamedTuple):
     harmless: tuple[str, ...] = ()  # values that ask for what the server does anyway
 
 
-SWITCH_PREFIXES = ("--enable-", "--disable-", "--skip-")
 # These cannot change a result.
 HINTS = (
     Foreign(
@@ -88,8 +87,7 @@ class _Notice(argparse.Action):
 
 def add_foreign_flags(parser: argparse.ArgumentParser) -> None:
     for foreign in (*HINTS, *MISSING_FEATURES):
-        for flag in foreign.flags.split():
-            nargs = 0 if flag.startswith(SWITCH_PREFIXES) else "*"
-            parser.add_argument(
-                flag, action=_Notice, nargs=nargs, const=foreign, help=argparse.SUPPRESS
-            )
+        flags = foreign.flags.split()
+        parser.add_argument(
+            *flags, action=_Notice, nargs="*", const=foreign, help=argparse.SUPPRESS
+        )

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from launch import slurm
+from serve.config import parse_config
 from tests.end_to_end.cluster import PATH
 from tests.end_to_end.server import ROOT
 
@@ -45,6 +46,19 @@ def test_a_crashing_replica_is_restarted_with_the_same_flags_and_key_and_then_fa
     assert launches == [[key, ["--port=4001", *slurm.DEFAULT_FLAGS, *FLAGS]]] * 2
     assert task.returncode == 1
     assert key not in task.stdout + task.stderr
+
+
+def test_a_config_file_beats_the_defaults_and_loses_to_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_NTASKS", "2")
+    path = tmp_path / "options.yaml"
+    text = "{host: 127.0.0.1, port: 31000, drain_timeout: 9, api-key: secret, "
+    path.write_text(text + "batch-input: in.jsonl, batch-output: out.jsonl}")
+    options, flags = slurm._parse(["--config", str(path), "--drain-timeout=600"])
+    config = parse_config([*slurm.DEFAULT_FLAGS, *slurm._share_batch(flags, 1)])
+    assert (options.port, config.host, config.drain_timeout) == (31000, "127.0.0.1", 600)
+    assert (config.batch_output, config.batch_shard) == ("out-1.jsonl", (1, 2))
+    assert "secret" not in str(flags)
 
 
 def test_tasks_that_start_together_share_one_private_key(tmp_path):

@@ -21,6 +21,7 @@ def parse(tmp_path):
         ("log-requests: on", "log_requests", True),
         ("disable-decode-cuda-graph: no", "disable_cuda_graph", False),
         ("enable-lora: false", "notices", ()),
+        ("a-switch-of-another-server: false", "notices", ()),
         ("revision: 0123456", "revision", "0123456"),
         ("api-key: 12e45", "api_key", "12e45"),
         ("allowed-hosts: [1.10]", "allowed_hosts", ("1.10",)),
@@ -33,11 +34,10 @@ def test_a_value_means_what_it_would_on_the_command_line(parse, text, option, ex
     assert getattr(parse(text), option) == expected
 
 
-@pytest.mark.parametrize("flag", ["speculative-algorithm", "dp-size", "novel"])
-def test_only_a_switch_can_be_off(parse, capsys, flag):
+def test_only_a_switch_can_be_off(parse, capsys):
     with pytest.raises(SystemExit):
-        parse(f"{flag}: off")
-    assert f"--{flag}" in capsys.readouterr().err
+        parse("speculative-algorithm: off")
+    assert "--speculative-algorithm" in capsys.readouterr().err
 
 
 def test_a_syntax_error_is_located_but_not_quoted(parse, capsys):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,19 @@ EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$")
 Loader.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, "-0123456789")
 
 
-def read_config_file(path: str, parser: argparse.ArgumentParser) -> list[str]:
-    """The command line that the file stands for."""
+def find_filed(arguments: Sequence[str], flags: Collection[str]) -> list[str]:
+    """Those of these flags that a command line's file has, each as `--flag=value`."""
+    parser = argparse.ArgumentParser("serve", add_help=False)
+    parser.add_argument("--config")
+    path = parser.parse_known_args(arguments)[0].config
+    words = read_config_file(path, parser, flags) if path else []
+    return [word for word in words if word.partition("=")[0] in flags]
+
+
+def read_config_file(
+    path: str, parser: argparse.ArgumentParser, valued: Collection[str]
+) -> list[str]:
+    """The command line that the file stands for. The `valued` flags are no switches."""
     complaint = f"--config: {path} is not a YAML mapping from names of flags to values"
     try:
         data = Path(path).read_bytes()
@@ -32,16 +44,14 @@ def read_config_file(path: str, parser: argparse.ArgumentParser) -> list[str]:
         parser.error(complaint)
     if "config" in values:
         parser.error(f"--config: {path} cannot name another such file")
-    # argparse has no public way to look a flag up.
-    switches = {flag for a in parser._actions if a.nargs == 0 for flag in a.option_strings}
-    spelt = (_spell(str(n), value, texts.get(n, value), switches) for n, value in values.items())
+    spelt = (_spell(str(n), value, texts.get(n, value), valued) for n, value in values.items())
     return [word for words in spelt for word in words]
 
 
-def _spell(name: str, value: Any, text: Any, switches: set[str]) -> list[str]:
+def _spell(name: str, value: Any, text: Any, valued: Collection[str]) -> list[str]:
     """`text` is the value as it was typed: YAML turns 1.10, 0123 and off into other things."""
     flag = "--" + name.replace("_", "-")
-    if value is None or (isinstance(value, bool) and flag in switches):
+    if value is None or (isinstance(value, bool) and flag not in valued):
         return [flag] if value else []
     if isinstance(value, list):
         return [flag, *map(str, text)] if value else []
