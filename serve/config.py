@@ -18,7 +18,6 @@ from serve.text.tools.formats import TOOL_FORMATS
 ADMIN_KEY_VARIABLES = ("LOCKSTEP_ADMIN_API_KEY", "SGLANG_ADMIN_API_KEY")
 DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")
 DRAFTERS = ("NGRAM", "EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NONE")
-QUANTIZATIONS = ("fp8", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin")
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
@@ -96,7 +95,7 @@ class Config:
     dtype: str = _model("auto", _one_of(*DTYPES), "of weights, activations and the KV cache")
     quantization: str | None = _model(
         None,
-        _one_of(*QUANTIZATIONS),
+        TEXT,
         "fp8 quantizes while loading; any other only confirms the checkpoint's format",
     )
     kv_cache_dtype: str = _model("auto", _one_of("auto", "fp8_e4m3"), "auto follows --dtype")

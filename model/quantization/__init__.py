@@ -25,7 +25,9 @@ def find_settings(fields: dict[str, Any]) -> Any:
 
 def find_quantization(fields: dict[str, Any], flag: str | None) -> Quantization | None:
     """From the fields of config.json and --quantization. None for an unquantized model."""
-    settings = find_settings(fields)
+    settings, wanted = find_settings(fields), flag and flag.removesuffix("_marlin")
+    if wanted and wanted not in METHODS:
+        raise ModelError(f"--quantization {flag} is not supported; these are: {', '.join(METHODS)}")
     if not settings:
         if flag not in (None, "fp8"):
             raise ModelError(
@@ -39,7 +41,7 @@ def find_quantization(fields: dict[str, Any], flag: str | None) -> Quantization 
             f"the checkpoint is quantized with quant_method {method!r}, which is not supported; "
             f"these are: {', '.join(METHODS)}"
         )
-    if flag and flag.removesuffix("_marlin") != method:
+    if wanted and wanted != method:
         raise ModelError(
             f"--quantization {flag} contradicts the checkpoint, which is {method}; leave it out"
         )

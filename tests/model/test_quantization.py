@@ -269,6 +269,7 @@ def test_a_product_with_an_ignored_part_and_a_quantized_head_are_restored(tmp_pa
     ("settings", "flag", "message"),
     [
         (None, "awq", "only fp8 can be applied while loading"),
+        (None, "w8a8_int8", "w8a8_int8 is not supported; these are: fp8, "),
         (gptq(128), "fp8", "contradicts the checkpoint, which is gptq"),
         ({"quant_method": "bitsandbytes"}, None, "'bitsandbytes', which is not supported"),
         (gptq(128, bits=8), "gptq_marlin", r"8 - at `\$.bits`"),

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from model.quantization import METHODS
 from serve.config import (
     DRAFTERS,
     OPTIONS,
-    QUANTIZATIONS,
     Config,
     flag_of,
     parse_config,
@@ -142,7 +140,6 @@ def test_every_option_is_documented():
 def test_the_flags_name_what_the_tables_have():
     """The names are listed apart, so that reading the flags imports no large library."""
     assert {*DRAFTERS} == {*RECIPES, "NONE"}
-    assert {name.removesuffix("_marlin") for name in QUANTIZATIONS} == {*METHODS}
 
 
 def test_a_random_seed_is_reported_as_unused_in_deterministic_inference():
