@@ -94,7 +94,8 @@ class ChatBody(OpenAiBody, kw_only=True):
             streams_reasoning=self.stream_reasoning is not False,
             separates_reasoning=self.separate_reasoning is not False,
         )
-        job = replace(job, markers=syntax.markers, syntax=syntax if syntax.needs_parser else None)
+        markers = [*job.markers, *syntax.markers]
+        job = replace(job, markers=markers, syntax=syntax if syntax.needs_parser else None)
         return self.name_choices(job)
 
     def to_turn(self, model: ServedModel, thinking: Thinking | None) -> Turn:

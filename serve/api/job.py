@@ -129,6 +129,7 @@ def _assemble(model: ServedModel, fields: SamplingFields, prompts: list[Prompt])
     stops, patterns = _list_stops(model, fields, "stop"), _list_stops(model, fields, "stop_regex")
     with explain_grammar_errors("stop_regex"):
         stop_patterns = StopPatterns(patterns) if patterns else None
+    stop_text = "\0".join(stops)
     return Job(
         prompts,
         fields.n or 1,
@@ -136,6 +137,7 @@ def _assemble(model: ServedModel, fields: SamplingFields, prompts: list[Prompt])
         stop_patterns,
         keeps_stop=bool(fields.no_stop_trim),
         skips_special_tokens=fields.skip_special_tokens is not False,
+        markers=[n for n in model.tokenizer.special_names if n in stop_text] if stops else (),
         stream_interval=fields.stream_interval or model.settings.get("stream_interval", 1),
         priority=fields.priority or 0,
         cache_salt=fields.salt,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +32,12 @@ class Tokenizer:
         self.pad_text: str | None = pretrained.pad_token
         added = self.backend.get_added_tokens_decoder()
         self.special_tokens = frozenset(token for token in added if added[token].special)
+        self.special_names = [added[token].content for token in self.special_tokens]
         # SentencePiece drops the space that starts a text. Output continues a prompt, so it is
         # decoded behind these tokens.
         self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids
         self.token_bytes = cache(self._token_bytes)
-        self.special_tokens_but = cache(self._special_tokens_but)
+        self.special_tokens_but = lru_cache(64)(self._special_tokens_but)
         self._anchor_length = len(self.backend.decode(self.anchor))
 
     def encode(self, text: str, adds_special_tokens: bool = True) -> list[int]:

@@ -100,6 +100,15 @@ def test_how_a_text_ends(server, fields, text, reason, matched):
     assert choice["matched_stop"] == matched
 
 
+@pytest.mark.parametrize("route", ["complete", "chat"])
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_start|>user"])
+def test_a_stop_string_may_name_a_special_token(server, route, stop):
+    server.say("one<|endoftext|> two<|im_start|>user<|im_end|>")
+    [choice] = getattr(server, route)(stop=stop).json["choices"]
+    text = choice["text"] if route == "complete" else choice["message"]["content"]
+    assert (text, choice["matched_stop"]) == ("one two", stop)
+
+
 def test_a_stop_string_ends_the_work(server):
     tokens = server.say("one two three")
     reply = server.complete(stop="two", max_tokens=60000, return_token_ids=True).json
