@@ -36,7 +36,8 @@ class OutputParser:
     """The parts do not depend on how the text is cut into pieces."""
 
     def __init__(self, syntax: Syntax) -> None:
-        self.is_reasoning = False
+        reasoning = syntax.reasoning if syntax.separates_reasoning else None
+        self.is_reasoning = bool(reasoning and reasoning.is_open)
         self.is_done = False  # the text has ended, or has as many calls as it may
         self._reader = Reader()
         self._parts: list[Part] = []

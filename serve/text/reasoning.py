@@ -36,12 +36,11 @@ class Reasoning(Struct, frozen=True):
         """Tell if there is any reasoning."""
         if self.is_continued:
             return True
-        if not ((yield from reader.accept(self.format.opener)) or self.is_open):
-            return False
-        yield from drop_newlines(reader)
-        return True
+        return bool((yield from reader.accept(self.format.opener))) or self.is_open
 
     def read_body(self, reader: Reader, sink: Sink) -> Reading[None]:
+        if not self.is_continued:
+            yield from drop_newlines(reader)
         yield from reader.pass_prose((self.format.closer,), sink)
         yield from reader.drop(self.format.closer)
 

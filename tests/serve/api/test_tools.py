@@ -183,10 +183,14 @@ def test_reasoning_is_set_apart(server, folder, parser, variables, text, reasoni
     assert ask(server, text, chat_template_kwargs=variables) == (reasoning, content, [], "stop")
 
 
-def test_reasoning_tokens_include_the_markers(server):
-    num_tokens = len(server.say("<think>one two</think>"))
-    server.say("<think>one two</think>\n\nthree" + END)
-    usage = server.chat(n=2).json["usage"]
+@pytest.mark.parametrize(
+    ("ending", "thought"),
+    [("", "<think>one two</think>"), ("", "<think>\n\n</think>"), ("<think>", "</think>")],
+)
+def test_reasoning_tokens_include_the_markers(server, ending, thought):
+    num_tokens = len(server.say(thought))
+    server.say(f"{thought}\n\nthree{END}")
+    usage = server.chat(n=2, chat_template_kwargs={"ending": ending}).json["usage"]
     assert usage["reasoning_tokens"] == 2 * num_tokens
     assert usage["completion_tokens_details"] == {"reasoning_tokens": 2 * num_tokens}
 
