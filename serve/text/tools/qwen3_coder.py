@@ -61,10 +61,10 @@ def read(reader: Reader, calls: Calls) -> Reading[None]:
 
 
 def _read_value(reader: Reader, calls: Calls, schemas: list[Json]) -> Reading[None]:
+    types = _list_types(schemas)
     # A choice of words beside another type, as in "auto" or a number, does not make all text.
-    types = _list_types([schema for schema in schemas if not _list_options(schema)])
-    if all(name == "null" for name in types):
-        types = _list_types(schemas)
+    if any(name not in ("string", "null") for name in types):
+        types = _list_types([schema for schema in schemas if not _list_options(schema)])
     if "string" in types and "null" not in types:
         calls.write('"')
         yield from reader.read_until(*VALUE_ENDS, sink=lambda text: calls.write(_quote(text)[1:-1]))

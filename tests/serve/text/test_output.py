@@ -112,6 +112,7 @@ def test_a_bare_value_gets_its_type_from_the_schema(schema, text, value):
         ({"properties": {"a": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "integer"}]}}}, 1),
         ({"properties": {"a": {"enum": ["1", 2]}}}, "1"),
         ({"properties": {"a": {"enum": [1, "2"]}}}, 1),
+        ({"properties": {"a": {"enum": [1, "auto"], "type": ["integer", "string"]}}}, 1),
         ({"properties": {"a": {"const": "1"}}}, "1"),
         ({"properties": {"a": {"$ref": 7, "enum": 7, "anyOf": 7}}}, 1),
         ({"properties": {"a": {}}, "additionalProperties": {"type": "string"}}, 1),
