@@ -86,7 +86,7 @@ class ChatBody(OpenAiBody, kw_only=True):
         )
         structure = find_structure(self, self.response_format)
         if tools and structure:
-            tools = replace(tools, has_answer=True)
+            tools = replace(tools, has_answer=True, has_json_answer=structure.is_json)
         job = constrain(model, job, self, structure, tools, reasoning, self.thinking_token_budget)
         syntax = Syntax(
             reasoning,

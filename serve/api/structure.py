@@ -30,6 +30,7 @@ T = TypeVar("T")
 class Structure(NamedTuple):
     field: str
     spell: Callable[[Lark], str]
+    is_json: bool = False
 
 
 class NamedSchema(Struct):
@@ -55,10 +56,10 @@ def find_structure(
 ) -> Structure | None:
     found = []
     if format and format.type != "text":
-        found.append(Structure("response_format", format.spell))
+        found.append(Structure("response_format", format.spell, format.type != "structural_tag"))
     if fields.json_schema not in (None, ""):
         schema = _read(fields.json_schema, dict, "json_schema")
-        found.append(Structure("json_schema", partial(Lark.json, schema=schema)))
+        found.append(Structure("json_schema", partial(Lark.json, schema=schema), is_json=True))
     if fields.regex:
         found.append(Structure("regex", partial(Lark.regex, pattern=fields.regex)))
     if fields.ebnf:

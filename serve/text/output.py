@@ -93,6 +93,10 @@ class OutputParser:
     def _read_with_calls(self, calls: Calls) -> Reading[None]:
         reader, format = self._reader, calls.tools.format
         sink = partial(self._add, "content")
+        openers = (*format.openers, *format.first_openers)
+        if calls.tools.has_json_answer and not (yield from reader.peek(*openers)):
+            yield from self._read_content()
+            return
         is_at_call = bool((yield from reader.peek(*format.first_openers)))
         while is_at_call or (yield from reader.pass_prose(format.openers, sink)):
             is_at_call = False

@@ -36,6 +36,7 @@ class Toolset(Struct, frozen=True):
     is_required: bool = False  # the turn must consist of calls
     enforced: frozenset[str] = frozenset()  # the tools whose arguments must fit their schemas
     has_answer: bool = False  # content has a grammar of its own
+    has_json_answer: bool = False  # so a call within content is only a string that quotes one
 
 
 class EnoughCalls(Exception):

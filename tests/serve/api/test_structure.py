@@ -176,6 +176,20 @@ def test_an_answer_and_a_call_may_both_begin_with_a_brace(server, folder, schema
         assert not admits(server, space + "".join(words), **fields)
 
 
+@pytest.mark.parametrize(
+    ("format", "call"), [("qwen3_coder", "<function=time>"), ("mistral", "[TOOL_CALLS]time{}")]
+)
+def test_a_call_that_a_json_answer_quotes_is_not_made(server, folder, format, call):
+    install(server, folder, tool_call_parser=format)
+    answer = json.dumps({"plan": call})
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}, "max_tokens": 200}
+    for text, content, num_calls in (answer, answer, 0), (TURNS[format], None, 2):
+        pieces = [text, END] if num_calls else [*text, END]  # an answer has no special token
+        server.runner.script = [t for piece in pieces for t in server.tokenizer.encode(piece)]
+        message = server.chat(**fields).json["choices"][0]["message"]
+        assert (message["content"], len(message.get("tool_calls", ()))) == (content, num_calls)
+
+
 def test_a_named_call_is_the_only_one(server, folder):
     install(server, folder, tool_call_parser="hermes")
     server.say(TURNS["hermes"] + END)
