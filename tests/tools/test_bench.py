@@ -1,6 +1,7 @@
 import json
 import socket
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -13,6 +14,7 @@ from tools.bench.features import FEATURES
 from tools.bench.null_server import null_server
 from tools.bench.report import Report, read_report, summarize
 from tools.bench.routes import ROUTES
+from tools.bench.run import measure
 from tools.bench.workloads import WORKLOADS, Group, Job, draw
 from tools.null_runner import WORDS
 
@@ -84,6 +86,16 @@ def test_a_run_prints_and_stores_medians(server, tmp_path, capsys):
     assert stored["medians"]["single"]["output_tok_s"] == speeds[1]
     table = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in table] == ["wall_s", "single", "huge"]
+
+
+def test_the_warm_up_fits_a_short_context():
+    lengths = []
+
+    async def run(groups, title):
+        lengths.extend(len(job.prompt) + job.num_output_tokens for job in groups[0].jobs)
+
+    uvloop.run(measure(SimpleNamespace(run=run, model="any", max_length=1024), [], [0], "label"))
+    assert 1000 < max(lengths) <= 1024
 
 
 def test_a_refused_request_fails_the_run_with_the_servers_reason(server):

@@ -35,6 +35,7 @@ class Stream:
 class Client:
     http: aiohttp.ClientSession
     model: str
+    max_length: int | None  # of a prompt with its output, if the server tells
 
     async def run(
         self, groups: list[Group], title: str, route: Route | None = None
@@ -112,8 +113,8 @@ async def connect(url: str, api_key: str | None = None) -> AsyncIterator[Client]
             raise_for_status=_refuse_errors,
         ) as http:
             async with http.get("/v1/models") as reply:
-                model = (await reply.json())["data"][0]["id"]
-            yield Client(http, model)
+                card = (await reply.json())["data"][0]
+            yield Client(http, card["id"], card.get("max_model_len"))
     except aiohttp.ClientError as error:
         raise BenchError(f"{url}: {error}") from error
     except TimeoutError as error:

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 from tools.bench.client import Client
 from tools.bench.report import Report, summarize
-from tools.bench.workloads import Workload, draw, warm_up
+from tools.bench.workloads import Job, Workload, draw, warm_up
 
 
 async def measure(
     client: Client, workloads: Sequence[Workload], seeds: list[int], label: str
 ) -> Report:
     for group in draw(warm_up, seeds[0]):
-        await client.run([group], "warm-up")
+        jobs = [_shorten(job, client.max_length) for job in group.jobs]
+        await client.run([group._replace(jobs=jobs)], "warm-up")
     gc.freeze()  # a full collection here would look like a gap in the server's streams
     report = Report(label, client.model, seeds, {})
     for seed in seeds:
@@ -23,3 +24,7 @@ async def measure(
             report.runs.setdefault(workload.__name__, []).append(figures)
             print(f"{title}: {figures['wall_s']} s", file=sys.stderr)
     return report
+
+
+def _shorten(job: Job, max_length: int | None) -> Job:
+    return job._replace(prompt=job.prompt[: max_length and max_length - job.num_output_tokens - 1])
