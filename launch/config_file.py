@@ -33,7 +33,7 @@ def read_config_file(
     """The command line that the file stands for. The `valued` flags are no switches."""
     complaint = f"--config: {path} is not a YAML mapping from names of flags to values"
     try:
-        data = Path(path).read_bytes()
+        data = Path(path).expanduser().read_bytes()
         values, texts = yaml.load(data, Loader) or {}, yaml.load(data, yaml.BaseLoader)
     except OSError as error:
         parser.error(f"--config: cannot read {path}: {error.strerror}")

@@ -1,5 +1,6 @@
 """How much of the host's memory this process can still take."""
 
+import resource
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +29,10 @@ LAYOUTS = {
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
-    """The least that the machine or any cgroup around us, a job's or a container's, has left."""
+    """The least that the machine, `ulimit -v` or any cgroup around us has left."""
     amounts = [psutil.virtual_memory().available]
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        amounts.append(address_space - psutil.Process().memory_info().vms)
     for folder, version in list_cgroups("memory", root):
         with suppress(OSError, ValueError):  # no limit here: no such file, or one that says "max"
             amounts.append(_read_free_bytes(folder, LAYOUTS[version]))

@@ -1,4 +1,5 @@
 import math
+import resource
 from types import SimpleNamespace
 
 import psutil
@@ -55,6 +56,12 @@ def test_the_tightest_limit_counts(groups, files, expected, tmp_path, monkeypatc
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=MACHINE))
     write_cgroups(tmp_path, groups, files)
     assert free_host_bytes(tmp_path) == expected
+
+
+def test_a_limit_on_the_address_space_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(vms=300))
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (500, 900))
+    assert free_host_bytes(tmp_path) == 200
 
 
 @pytest.mark.parametrize(

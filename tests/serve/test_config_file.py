@@ -34,6 +34,12 @@ def test_a_value_means_what_it_would_on_the_command_line(parse, text, option, ex
     assert getattr(parse(text), option) == expected
 
 
+def test_the_file_may_be_named_from_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "own.yaml").write_text("port: 7")
+    assert parse_config(["--config=~/own.yaml"]).port == 7
+
+
 def test_only_a_switch_can_be_off(parse, capsys):
     with pytest.raises(SystemExit):
         parse("speculative-algorithm: off")
