@@ -1,5 +1,6 @@
 """Loads what the routes need beside the engine: the tokenizer and what derives from it."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ from serve.api.sampling import SamplingDefaults, load_sampling_defaults
 from serve.config import Config
 from serve.download import Folders
 from serve.grammar.vocabulary import Vocabulary
-from serve.text.chat import TemplateError
 from serve.text.tokenizer import Tokenizer, load_tokenizer, make_empty_tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class Language(NamedTuple):
@@ -46,13 +48,14 @@ def load_language(
             config.sampling_defaults == "openai",
         )
         defaults = load_sampling_defaults(folders.model, tokenizer, overrides, is_neutral)
-        if template:
-            tokenizer.chat.check_syntax()
-    except TemplateError as error:
-        raise LaunchError(f"--chat-template: {error}") from error
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())
         raise LaunchError(f"cannot load the tokenizer or generation settings: {detail}") from error
+    if problem := tokenizer.chat.find_syntax_error():
+        if template:
+            raise LaunchError(f"--chat-template: {problem}")
+        remedy = "Chats will be refused unless --chat-template names another"
+        log.warning("The model's chat template has an error on %s. %s", problem, remedy)
     eos_tokens = [token for token in defaults.eos_tokens if 0 <= token < vocab_size]
     if config.skip_tokenizer_init or not eos_tokens:
         return Language(tokenizer, defaults, None)

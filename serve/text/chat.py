@@ -44,12 +44,13 @@ class ChatTemplate:
         source = self._pretrained.chat_template or ""
         return source.get(name, "") if isinstance(source, dict) else source
 
-    def check_syntax(self) -> None:
+    def find_syntax_error(self) -> str | None:
         try:
             self.encode([{"role": "user", "content": "Hello"}], {})
         except TemplateError as error:  # a sound template may still refuse this conversation
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
-                raise TemplateError(f"line {cause.lineno}: {cause.message}") from cause
+                return f"line {cause.lineno}: {cause.message}"
+        return None
 
     def encode(
         self,

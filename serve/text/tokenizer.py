@@ -1,6 +1,7 @@
 """A model's tokenizer."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -10,6 +11,7 @@ import tokenizers
 
 from serve.text.chat import ChatTemplate
 
+VOCABULARY_FILES = ("tokenizer.json", "vocab*", "*.model*", "*tiktoken*", "tekken.json")
 BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a visible byte as itself, and the others from U+0100 upward.
 VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -84,6 +86,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, template: str | None =
     from transformers import AutoTokenizer, TokenizersBackend
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+    _check_files(folder)
     settings = get_tokenizer_config(folder)
     # A model's class builds its own pipeline in place of the file's, and can lose every space.
     # It is needed only to fill in what the files leave out.
@@ -95,11 +98,32 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, template: str | None =
         raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from error
     if not pretrained.is_fast:
         raise ValueError(f"the tokenizer in {folder} cannot be used: it needs a tokenizer.json")
-    # Without any files, Transformers makes up a tokenizer of the model's special tokens alone.
+    # Without its own kind of file, a class makes up a tokenizer of the special tokens alone.
     if len(pretrained) <= len(pretrained.added_tokens_decoder):
-        raise ValueError(f"{folder} has no tokenizer files; name a copy with --tokenizer-path")
+        raise _explain_absence(folder)
     # Transformers 4 obeyed this field for Llama's class, and DeepSeek's files still rely on that.
     if "Llama" in str(settings.get("tokenizer_class")) and "add_bos_token" in settings:
         pretrained.add_bos_token = settings["add_bos_token"]
-    pretrained.chat_template = template or pretrained.chat_template
+    pretrained.chat_template = template or _drop_marks(pretrained.chat_template)
     return Tokenizer(pretrained)
+
+
+def _check_files(folder: Path) -> None:
+    """Transformers' own messages for these name no file, or the wrong remedy."""
+    if not any(path for pattern in VOCABULARY_FILES for path in folder.glob(pattern)):
+        raise _explain_absence(folder)
+    for path in (*folder.glob("*token*.json"), *folder.glob("vocab.json")):
+        with path.open("rb") as file:
+            if file.read(len(BOM_UTF8)) == BOM_UTF8:
+                raise ValueError(f"{path} begins with a byte order mark; save it without one")
+
+
+def _explain_absence(folder: Path) -> ValueError:
+    return ValueError(f"{folder} has no tokenizer files; name a copy with --tokenizer-path")
+
+
+def _drop_marks(template: Any) -> Any:
+    """An editor's byte order mark would begin every prompt. Several templates come by name."""
+    if isinstance(template, dict):
+        return {name: _drop_marks(source) for name, source in template.items()}
+    return template and template.removeprefix(BOM_UTF8.decode())

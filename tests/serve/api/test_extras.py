@@ -191,3 +191,11 @@ def test_a_chat_template_comes_from_a_file(folder, tmp_path):
         load("{% for m in messages %}")
     with pytest.raises(LaunchError, match="Give it a Jinja file"):
         read_chat_template("chatml")
+
+
+def test_an_error_in_the_models_own_template_is_reported_at_start_up(folder, tmp_path, caplog):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(folder / name)
+    (tmp_path / "chat_template.jinja").write_text("\n{{ messages }")
+    load_language(Config(), Folders(folder, tmp_path), None, 300)
+    assert "chat template has an error on line 2" in caplog.text

@@ -66,8 +66,23 @@ def test_the_class_names_the_special_tokens_that_the_files_do_not(tmp_path):
 @pytest.mark.parametrize("family", ["Qwen2", "Qwen3", "Llama", "Mistral"])
 def test_a_checkpoint_without_tokenizer_files_is_refused(tmp_path, family):
     getattr(transformers, f"{family}Config")().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="tokenizer"):
+    with pytest.raises(ValueError, match="name a copy with --tokenizer-path"):
         load_tokenizer(tmp_path, trust_remote_code=False)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_file_with_a_byte_order_mark_is_named(tmp_path, name):
+    save_byte_level(tmp_path, "Llama")
+    (tmp_path / name).write_text((tmp_path / name).read_text(), "utf-8-sig")
+    with pytest.raises(ValueError, match=f"{name} begins with a byte order mark"):
+        load_tokenizer(tmp_path, trust_remote_code=False)
+
+
+def test_a_template_saved_on_windows_gives_the_same_prompt(tmp_path):
+    save_byte_level(tmp_path, "Llama")
+    (tmp_path / "chat_template.jinja").write_text("a\r\n{{ messages[0].content }}", "utf-8-sig")
+    tokenizer = load_tokenizer(tmp_path, trust_remote_code=False)
+    assert tokenizer.chat.encode([{"role": "user", "content": "b"}], {}) == tokenizer.encode("a\nb")
 
 
 def test_a_damaged_tokenizer_is_refused(tmp_path):
