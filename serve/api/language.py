@@ -43,10 +43,8 @@ def load_language(
             tokenizer = make_empty_tokenizer()
         else:
             tokenizer = load_tokenizer(folders.tokenizer, config.trust_remote_code, template)
-        overrides, is_neutral = (
-            config.json_model_override_args,
-            config.sampling_defaults == "openai",
-        )
+        is_neutral = config.sampling_defaults == "openai"
+        overrides = config.json_model_override_args
         defaults = load_sampling_defaults(folders.model, tokenizer, overrides, is_neutral)
     except (OSError, ValueError) as error:
         detail = " ".join(str(error).split())

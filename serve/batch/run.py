@@ -108,10 +108,10 @@ class BatchRun:
                 return None
             error = await generation.wait()
         if error:
-            result = (
-                None if self._is_stopping() else settle_error(work.number, work.custom_id, error)
-            )
-            return partial(Result, *result) if result else None
+            if self._is_stopping():
+                return None
+            result = settle_error(work.number, work.custom_id, error)
+            return (lambda: result) if result else None
         if any(choice.finish_reason == "abort" for choice in generation.choices):
             return None
         return lambda: Result(work.number, work.custom_id, work.reply.whole(generation.choices))

@@ -59,10 +59,11 @@ class Step:
         for seat in self.seats[: self.num_streams]:
             seat.sequence.effort.num_steps += 1
         for index in np.flatnonzero(num_drafts).tolist():
-            seat, effort = self.seats[index], self.seats[index].sequence.effort
-            seat.length -= int(num_drafts[index] - num_accepted[index])
-            effort.num_drafts += int(num_drafts[index])
-            effort.num_accepted_drafts += int(num_accepted[index])
+            seat = self.seats[index]
+            drafted, accepted = int(num_drafts[index]), int(num_accepted[index])
+            seat.length -= drafted - accepted
+            seat.sequence.effort.num_drafts += drafted
+            seat.sequence.effort.num_accepted_drafts += accepted
 
     def add_chunk(self, seat: Seat, width: int) -> None:
         sequence, start, end = seat.sequence, seat.length, seat.length + width

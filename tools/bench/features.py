@@ -1,6 +1,7 @@
 """What the reference workloads leave out, and what it costs rank 0's CPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -124,17 +125,23 @@ FEATURES: dict[str, Workload] = {
 }
 
 
-async def measure_features(
-    server: "NullServer", names: Sequence[str], num_rounds: int
+async def take_turns(
+    measure: Callable[[str, list[Group]], Awaitable[Figures]], names: Sequence[str], num_rounds: int
 ) -> dict[str, Figures]:
     """Medians over rounds in which the workloads take turns."""
     runs: dict[str, list[Figures]] = {name: [] for name in names}
+    for seed in range(num_rounds):
+        for name, own in runs.items():
+            own.append(await measure(name, draw(FEATURES[name], seed)))
+    return take_medians(runs)
+
+
+async def measure_features(
+    server: "NullServer", names: Sequence[str], num_rounds: int
+) -> dict[str, Figures]:
     async with connect(server.url) as client:
         await client.run([Group([Job("warm", 2)], 1)], "warm-up")
-        for seed in range(num_rounds):
-            for name, own in runs.items():
-                own.append(await _measure(client, server, name, draw(FEATURES[name], seed)))
-    return take_medians(runs)
+        return await take_turns(partial(_measure, client, server), names, num_rounds)
 
 
 async def _measure(client: Client, server: "NullServer", name: str, groups: list[Group]) -> Figures:

@@ -10,23 +10,21 @@ from statistics import median
 from urllib.parse import urlsplit
 
 from tools.bench.client import connect
-from tools.bench.features import FEATURES
-from tools.bench.report import Figures, take_medians
-from tools.bench.workloads import draw
+from tools.bench.features import take_turns
+from tools.bench.report import Figures
+from tools.bench.workloads import Group
 
 INTERVAL_S = 0.01
 
 
 async def measure_probes(url: str, names: Sequence[str], num_rounds: int) -> dict[str, Figures]:
-    runs: dict[str, list[Figures]] = {name: [] for name in names}
+    async def measure(name: str, groups: list[Group]) -> Figures:
+        with _probing(url) as waits_ms:
+            await client.run(groups, name)
+        return {"median_ms": median(waits_ms), "longest_ms": max(waits_ms)}
+
     async with connect(url) as client:
-        for seed in range(num_rounds):
-            for name, own in runs.items():
-                groups = draw(FEATURES[name], seed)
-                with _probing(url) as waits_ms:
-                    await client.run(groups, name)
-                own.append({"median_ms": median(waits_ms), "longest_ms": max(waits_ms)})
-    return take_medians(runs)
+        return await take_turns(measure, names, num_rounds)
 
 
 @contextmanager
