@@ -1,6 +1,7 @@
 """Models that run on Transformers' layers. `test_families` has those that every model gets."""
 
 import json
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -8,11 +9,15 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from transformers.models.cohere.modeling_cohere import CohereLayerNorm
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.phi import modeling_phi
 
 from model.build import build_model, start_weights
 from model.config import load_model_config
 from model.errors import ModelError
+from model.families.generic.norms import fuse_norms
 from model.families.generic.waits import waits_for_gpu
 from model.sharding import Shard
 from tests.end_to_end.server import Server
@@ -177,3 +182,33 @@ def test_trained_gpt2(num_ranks):
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(
             expected.values.tolist(), abs=1e-3
         )
+
+
+class ClampedNorm(LlamaRMSNorm):
+    def forward(self, hidden):
+        return super().forward(hidden.clamp(-6e4, 6e4))
+
+
+@pytest.mark.parametrize(
+    ("make", "is_fused"),
+    [
+        (LlamaRMSNorm, True),
+        (Gemma3RMSNorm, True),
+        (CohereLayerNorm, False),
+        (ClampedNorm, False),
+        (partial(torch.nn.LayerNorm, bias=False), False),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_only_rms_norms_are_fused(make, is_fused, dtype):
+    torch.manual_seed(0)
+    norm, hidden = make(64).bfloat16().requires_grad_(False), torch.randn(5, 64, dtype=dtype)
+    if isinstance(norm, torch.nn.LayerNorm):  # which takes no other dtype
+        norm.to(dtype)
+    norm.weight.normal_(std=0.1)
+    expected = norm(hidden)
+
+    fuse_norms(norm)
+
+    assert ("forward" in vars(norm)) == is_fused
+    torch.testing.assert_close(norm(hidden), expected)

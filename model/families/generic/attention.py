@@ -1,5 +1,6 @@
 """Our attention behind Transformers' attention interface."""
 
+import math
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -42,17 +43,22 @@ class Step:
         """Of all heads, [num_tokens, num_heads, *]. This rank attends with its share of them."""
         (layer, window), head_dim = next(self._layers), self._heads.head_dim
         cache, value_dim = self.batch.cache[layer], value.shape[2]
-        own = (
-            query[:, self._own] * (scale * head_dim**0.5),
-            key[:, self._own_kv],
-            value[:, self._own_kv],
-        )
-        padded = [F.pad(heads.to(value.dtype), (0, head_dim - heads.shape[2])) for heads in own]
+        if not math.isclose(factor := scale * head_dim**0.5, 1):
+            query = query * factor
+        own = query[:, self._own], key[:, self._own_kv], value[:, self._own_kv]
+        padded = [_pad(heads.to(value.dtype), head_dim) for heads in own]
         parts = torch.cat(padded, dim=1).flatten(1)[None].contiguous()
         queries = rotate_and_store(parts, None, self._no_angle, self._places, cache, value.dtype)
-        outputs = value.new_zeros((*query.shape[:2], value_dim))
-        outputs[:, self._own] = self.batch.attend(queries, cache, window)[..., :value_dim]
-        return self._shard.all_reduce(outputs)
+        attended = self.batch.attend(queries, cache, window)[..., :value_dim]
+        if self._shard.size == 1:
+            return attended.contiguous()
+        others = self._own.start, query.shape[1] - self._own.stop
+        return self._shard.all_reduce(F.pad(attended, (0, 0, *others)).contiguous())
+
+
+def _pad(heads: Tensor, head_dim: int) -> Tensor:
+    """Torch would copy them even to add nothing."""
+    return heads if heads.shape[2] == head_dim else F.pad(heads, (0, head_dim - heads.shape[2]))
 
 
 def attend(

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from model.families.generic.attention import IMPLEMENTATION, Step, attend, current_step
+from model.families.generic.norms import fuse_norms
 from model.families.generic.skeleton import find_name
 
 
@@ -18,6 +19,7 @@ class Halves:
 
         AttentionInterface.register(IMPLEMENTATION, attend)
         model.config._attn_implementation = IMPLEMENTATION
+        fuse_norms(model)
         self.embedding = model.get_input_embeddings()
         self._decoder, self._head = model.get_decoder(), model
         # A step needs no mask, and looking for padding would make the host wait.
