@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from model.errors import ModelError
+from model.layers.mlp import MlpLayout
 from model.quantization import Quantization, find_quantization, find_settings
 from model.source import choose_max_length, parse_fields, read_fields
 from model.variant import Mixture, Variant
@@ -44,6 +45,10 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def mlp_layout(self) -> MlpLayout:
+        return MlpLayout(self.hidden_size, self.mlp_size, self.variant.has_mlp_bias)
 
 
 def load_model_config(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from model.layers.experts import USUAL_NAMES, ExpertNames
+from model.layers.mlp import USUAL_NAMES, MlpNames
 from ops.routing import Routing
 
 
@@ -28,7 +28,7 @@ class Mixture(NamedTuple):
     has_routing_bias: bool = False
     shared_width: int = 0  # of the experts that take every token, together
     block_name: str = "mlp"
-    names: ExpertNames = USUAL_NAMES
+    names: MlpNames = USUAL_NAMES
 
 
 class Variant(NamedTuple):

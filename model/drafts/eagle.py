@@ -24,7 +24,7 @@ class Eagle(DraftHead):
         layer = f"{prefix}layers.0"
         attention = SelfAttention(weights, f"{layer}.self_attn", config, shard, 0)
         self._mlp_norm = AddNorm(weights, f"{layer}.post_attention_layernorm", config)
-        self._mlp = GatedMlp(weights, f"{layer}.mlp", config, shard)
+        self._mlp = GatedMlp(weights, f"{layer}.mlp", config.mlp_layout, shard)
         super().__init__(config, attention, model.vocabulary, weights.device)
 
     def _enter(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,7 @@ class Eagle3(DraftHead):
         self._token_norm = AddNorm(weights, f"{layer}.input_layernorm", config)
         self._feature_norm = AddNorm(weights, f"{layer}.hidden_norm", config)
         self._mlp_norm = AddNorm(weights, f"{layer}.post_attention_layernorm", config)
-        self._mlp = GatedMlp(weights, f"{layer}.mlp", config, shard)
+        self._mlp = GatedMlp(weights, f"{layer}.mlp", config.mlp_layout, shard)
         self._norm = AddNorm(weights, "norm", config)
         self._norms_residual = fields.get("norm_before_residual", "speculators_config" in fields)
         self._norms_output = fields.get("norm_output", False)

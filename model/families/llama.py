@@ -64,7 +64,7 @@ class Layer:
         self.mlp = (
             RoutedMlp(weights, name, config, shard)
             if has_experts
-            else GatedMlp(weights, f"{name}.mlp", config, shard)
+            else GatedMlp(weights, f"{name}.mlp", config.mlp_layout, shard)
         )
 
 

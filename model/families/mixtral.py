@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model.layers.experts import ExpertNames
+from model.layers.mlp import MlpNames
 from model.variant import Mixture, Variant
 from ops.routing import Routing
 
@@ -14,6 +14,6 @@ def describe(source: Any) -> Variant:
         width=source.intermediate_size,
         routing=Routing(source.num_experts_per_tok),
         block_name="block_sparse_moe",
-        names=ExpertNames(gate="w1", up="w3", down="w2"),
+        names=MlpNames(gate="w1", up="w3", down="w2"),
     )
     return Variant(may_slide=True, mixture=mixture)

@@ -4,24 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from model.layers.linear import OutputSplitLinear, Projection
+from model.layers.mlp import USUAL_NAMES, GatedMlp, MlpLayout, MlpNames
 from model.sharding import Shard
 from model.weights import Slice, Weights
 from ops.experts import mix_experts
-from ops.linear import linear
 
 ALIGNMENT = 32  # finer than other widths', so that eight ranks get equal shares of Qwen's 768
-
-
-class ExpertNames(NamedTuple):
-    """Of an expert's three matrices. Mixtral's are ("w1", "w3", "w2")."""
-
-    gate: str = "gate_proj"
-    up: str = "up_proj"
-    down: str = "down_proj"
-
-
-USUAL_NAMES = ExpertNames()
 
 
 class SharedExpert(NamedTuple):
@@ -48,7 +36,7 @@ class Experts:
         width: int,
         num_experts: int,
         ep_size: int = 1,
-        names: ExpertNames = USUAL_NAMES,
+        names: MlpNames = USUAL_NAMES,
         shared: SharedExpert | None = None,
     ) -> None:
         experts, team = shard.experts(num_experts, ep_size)
@@ -69,7 +57,10 @@ class Experts:
                 for i in experts
             ]
         )
-        self._shared = _SharedMlp(weights, shared, names, hidden_size, shard) if shared else None
+        self._shared = None
+        if shared:
+            layout = MlpLayout(hidden_size, shared.width, names=names)
+            self._shared = GatedMlp(weights, shared.name, layout, shard)
         self._first, self._count, self._shard = experts.start, num_experts, shard
         self._is_invariant = weights.is_invariant
 
@@ -78,26 +69,9 @@ class Experts:
 
         `choices`, int32, and `gains`, float32, are contiguous [num_tokens, top_k].
         """
-        parts = self._shared(hidden) if self._shared else None
+        parts = self._shared.own_parts(hidden) if self._shared else None
         own = mix_experts(
             hidden, choices, gains, self._gate_up, self._down, self._first, self._count, parts,
             self._shard.size == 1, self._is_invariant,
         )  # fmt: skip
         return self._shard.all_reduce(own)
-
-
-class _SharedMlp:
-    """Leaves the sum over the ranks to its caller."""
-
-    def __init__(
-        self, weights: Weights, expert: SharedExpert, names: ExpertNames, size: int, shard: Shard
-    ) -> None:
-        name, width = expert
-        share = shard.split(width, weights.alignment)[shard.rank]
-        both = [Projection(f"{name}.{half}", width, share) for half in names[:2]]
-        self._gate_up = OutputSplitLinear(weights, both, size, has_bias=False)
-        down = Slice(f"{name}.{names.down}.weight", (size, width), columns=share)
-        self._down, self._is_invariant = weights.declare_matrix(down), weights.is_invariant
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return linear(self._gate_up.gated(hidden), self._down, None, True, self._is_invariant)

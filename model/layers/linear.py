@@ -58,9 +58,10 @@ class InputSplitLinear:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[num_parts, num_tokens, num_outputs]; see `linear`."""
-        may_split = self._shard.size == 1
-        parts = linear(hidden, self.weight, self.bias, may_split, self._is_invariant)
-        return self._shard.all_reduce(parts)
+        return self._shard.all_reduce(self.own_parts(hidden, may_split=self._shard.size == 1))
+
+    def own_parts(self, hidden: Tensor, may_split: bool = True) -> Tensor:
+        return linear(hidden, self.weight, self.bias, may_split, self._is_invariant)
 
 
 class WholeLinear:

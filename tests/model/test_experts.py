@@ -5,11 +5,12 @@ from safetensors.torch import save_file
 
 from model.checkpoint import Checkpoint
 from model.errors import ModelError
-from model.layers.experts import ExpertNames, Experts, SharedExpert
+from model.layers.experts import Experts, SharedExpert
+from model.layers.mlp import MlpNames
 from model.sharding import Shard
 from model.weights import Weights
 
-NAMES = ExpertNames("w1", "w3", "w2")
+NAMES = MlpNames("w1", "w3", "w2")
 
 
 @pytest.mark.parametrize(("size", "ep_size"), [(1, 1), (3, 1), (3, 2), (4, 2), (3, 3)])
