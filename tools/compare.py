@@ -18,6 +18,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from serve.config import Config
+from serve.download import cap_hub_timeout
 
 Tokens = list[list[int]]
 
@@ -59,6 +60,7 @@ def main() -> None:
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    cap_hub_timeout()
     model = AutoModelForCausalLM.from_pretrained(options.model_path, dtype=options.dtype)
     contenders = {
         "Server": partial(ask_server, options.url, options.output_tokens),

@@ -95,6 +95,8 @@ def measure(weights: Weights, folder: Path) -> dict[str, dict[str, float]]:
 
 
 def prepare(config: Config) -> tuple[Weights, Path]:
+    if (config.tp_size or 1) > 1:
+        raise LaunchError("this times one rank that reads the whole checkpoint; leave out --tp")
     device = choose_device(config.device, World(), config.base_gpu_id)
     folder = find_folders(config, may_download=True).model
     model = read_model_config(config, folder)

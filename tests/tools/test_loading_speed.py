@@ -29,6 +29,7 @@ def test_a_real_checkpoint_is_never_replaced(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_mistyped_folder_gets_a_message(tmp_path, monkeypatch):
-    with pytest.raises(SystemExit, match="neither a folder"):
-        run(tmp_path / "missing", monkeypatch)
+@pytest.mark.parametrize(("flags", "cause"), [([], "neither a folder"), (["--tp=2"], "one rank")])
+def test_a_mistake_gets_a_message(tmp_path, monkeypatch, flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        run(tmp_path / "missing", monkeypatch, *flags)

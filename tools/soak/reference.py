@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from serve.download import cap_hub_timeout
 from tools.bench.shape import word_tokenizer
 from tools.soak.traffic import Answer
 
@@ -33,6 +34,7 @@ class Reference:
     """Computes in float32, on the weights as the server has rounded them."""
 
     def __init__(self, model_path: str, dtype: str, device: str) -> None:
+        cap_hub_timeout()
         model = transformers.AutoModelForCausalLM.from_pretrained(model_path, dtype=dtype)
         self._model = model.to(device, torch.float32)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from serve.download import cap_hub_timeout
 from tools.train.head import train_head
 from tools.train.model import train_model
 
@@ -25,6 +26,7 @@ def main() -> None:
         command.add_argument("--num-steps", type=int, default=1000)
         command.add_argument("--batch-size", type=int, default=8, help="in windows of 128 tokens")
     arguments = vars(parser.parse_args())
+    cap_hub_timeout()
     torch.manual_seed(0)
     arguments.pop("train")(**arguments)
 
