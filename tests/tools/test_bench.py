@@ -1,5 +1,6 @@
 import json
 import socket
+import subprocess
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -163,3 +164,16 @@ def test_a_plot_needs_a_workload_in_common(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="no workload in common"):
         main(["plot", b, c, "-o", picture])
+
+
+def test_a_workload_runs_as_a_batch_job(tmp_path):
+    source, results = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    main(["shape", "qwen3-0.6b", str(tmp_path)])
+    main(["batch", "single", str(source)])
+    flags = [f"--model={tmp_path}", f"--batch-input={source}", f"--batch-output={results}"]
+    command = [sys.executable, "-m", "tools.bench.null_server", "--load-format=dummy", *flags]
+
+    subprocess.run([*command, "--device=cpu"], check=True)
+
+    bodies = [json.loads(line)["response"]["body"] for line in results.read_text().splitlines()]
+    assert [body["usage"]["completion_tokens"] for body in bodies] == [256] * 4

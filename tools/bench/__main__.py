@@ -9,6 +9,7 @@ from pathlib import Path
 
 import uvloop
 
+from tools.bench.batch_file import write_batch_file
 from tools.bench.client import BenchError, connect
 from tools.bench.drafts import measure_drafts
 from tools.bench.features import FEATURES, RUNNABLE, measure_features
@@ -18,7 +19,7 @@ from tools.bench.routes import ROUTES
 from tools.bench.run import measure
 from tools.bench.shape import SHAPES, write_shape
 from tools.bench.suite import LOCKSTEP, SETUPS, run_setup
-from tools.bench.workloads import DEFAULTS, Workload
+from tools.bench.workloads import DEFAULTS, Workload, draw
 
 CPU_LEGEND = """columns, each a median over the rounds:
   cpu_us_per_token   the whole run, with reading and tokenizing the requests
@@ -64,6 +65,11 @@ def suite(options: argparse.Namespace) -> None:
             report.write(options.folder / f"{name}.json")
     if failed:
         raise BenchError(f"these setups failed: {', '.join(failed)}")
+
+
+def batch(options: argparse.Namespace) -> None:
+    """Write a workload's requests as a file for --batch-input."""
+    write_batch_file(draw(options.workload, options.seed), options.file)
 
 
 def drafts(options: argparse.Namespace) -> None:
@@ -177,6 +183,11 @@ def _build_parser() -> argparse.ArgumentParser:
     option("--only", nargs="+", choices=SETUPS, default=list(SETUPS), help="default: all")
     option("--command", default=LOCKSTEP, help="that launches the server (default: %(default)s)")
     _add_report_options(option)
+
+    option = command(batch, _list_workloads(RUNNABLE))
+    option("workload", type=_workload)
+    option("file", type=Path)
+    option("--seed", type=int, default=0, help="default: %(default)s")
 
     option = command(drafts)
     option("baseline", type=_url, help="a server of the same model without speculation")

@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from tqdm import tqdm
 
-from tools.bench.routes import ROUTES, Route
+from tools.bench.routes import Route, choose_route
 from tools.bench.workloads import Group, Job
 
 TOKEN_COUNT = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
@@ -49,7 +49,7 @@ class Client:
         async def user(group: Group, jobs: Iterator[Job]) -> None:
             await asyncio.sleep(group.delay_s)
             for job in jobs:
-                own = route or ROUTES["chat" if isinstance(job.prompt, str) else "completions"]
+                own = route or choose_route(job.prompt)
                 streams.append(await self._complete(own, job, group.sampling))
                 progress.update()
 

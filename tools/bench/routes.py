@@ -54,3 +54,7 @@ ROUTES = {
     "responses": Route("/v1/responses", _response, "delta"),
     "messages": Route("/v1/messages", _chat, "text"),  # cannot ignore EOS
 }
+
+
+def choose_route(prompt: list[int] | str) -> Route:
+    return ROUTES["chat" if isinstance(prompt, str) else "completions"]
