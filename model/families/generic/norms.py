@@ -42,9 +42,7 @@ def _recognize(module: Any, eps: float) -> Formula | None:
         return None
     noise = torch.randn((9, len(module.weight)), generator=torch.Generator().manual_seed(0))
     weight, hidden = noise[0], noise[1:].view(2, 4, -1) * torch.logspace(-4, 5, 4)[:, None]
-    with suppress(
-        Exception
-    ):  # the model's code may fail in any way on such an input
+    with suppress(Exception):  # the model's code may fail in any way on such an input
         expected = functional_call(module, {"weight": weight}, hidden)
         for formula in (_scale, _scale_around_one):
             if formula(hidden, weight, eps).allclose(expected, TOLERANCE, TOLERANCE):
