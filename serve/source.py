@@ -10,7 +10,8 @@ import torch.distributed as dist
 from launch.store import check_same, connect_store, wait_for_key
 from launch.world import World
 from model.checkpoint import list_files
-from model.config import ModelConfig, load_model_config
+from model.config import ModelConfig
+from model.config_file import load_model_config
 from serve.config import Config
 from serve.download import Folders, find_config_folder, find_draft_folder, find_folders, fingerprint
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from model.build import Model, start_weights
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, load_model_config
+from model.config import ModelConfig
+from model.config_file import load_model_config
 from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
 from model.drafts.head import FINAL, DraftHead

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from model.checkpoint import Checkpoint
-from model.config import ModelConfig, load_model_config
+from model.config import ModelConfig
+from model.config_file import load_model_config
 from model.errors import ModelError
 from model.source import read_fields
 

@@ -8,7 +8,7 @@ import torch
 
 from model import checkpoint
 from model.build import build_model, start_weights
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.drafts.choose import build_head
 from model.stored import fit_to_checkpoint
 

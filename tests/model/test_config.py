@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from model.config import load_model_config, read_sizes
+from model.config import read_sizes
+from model.config_file import load_model_config
 from model.errors import ModelError
 from model.families import FAMILIES, Family
 from model.families.generic.skeleton import build_skeleton

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from model.build import build_model, find_geometry, start_weights
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.sharding import Shard
 from ops.attention import latent
 from serve.text.tokenizer import load_tokenizer

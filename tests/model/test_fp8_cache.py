@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from model.build import start_weights
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.errors import ModelError
 from tests.drafter import ScriptedDrafter
 from tests.models import save_model, worst_error

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.phi import modeling_phi
 
 from model.build import build_model, start_weights
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.errors import ModelError
 from model.families.generic.norms import fuse_norms
 from model.families.generic.waits import waits_for_gpu

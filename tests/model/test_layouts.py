@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from model.build import build_model, start_weights
 from model.checkpoint import Checkpoint
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.errors import ModelError
 from model.sharding import Shard
 from model.stored import fit_to_checkpoint

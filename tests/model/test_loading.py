@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from model.checkpoint import Checkpoint
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.errors import ModelError
 from model.weights import Slice, Weights
 from tests.models import save_model, worst_error

@@ -14,7 +14,7 @@ from torch import Tensor
 from model.batch import Batch
 from model.build import Model, build_model, start_weights
 from model.checkpoint import Checkpoint
-from model.config import load_model_config
+from model.config_file import load_model_config
 from model.drafts.source import fit_to_model
 from model.errors import ModelError
 from model.stored import fit_to_checkpoint
