@@ -8,6 +8,8 @@ from torch import Tensor
 from ops.attention.interface import Attend
 from ops.tables import Places
 
+FINAL = -1  # among the layers to tap, the hidden states after the model's last norm
+
 
 class Batch(NamedTuple):
     places: Places

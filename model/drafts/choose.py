@@ -3,13 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+from model.batch import FINAL
 from model.build import Model, start_weights
 from model.checkpoint import Checkpoint
 from model.config import ModelConfig
 from model.config_file import load_model_config
 from model.drafts.eagle import Eagle
 from model.drafts.eagle3 import Eagle3
-from model.drafts.head import FINAL, DraftHead
+from model.drafts.head import DraftHead
 from model.drafts.nextn import NextN
 from model.drafts.source import fit_to_model, open_head
 from model.drafts.stored_nextn import name_nextn_layer, spare_plain_nextn

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model.batch import FINAL
 from model.build import Model
 from model.config import HEAD
-from model.drafts.head import FINAL, DraftHead
+from model.drafts.head import DraftHead
 from model.drafts.source import HeadSource
 from model.errors import ModelError
 from model.layers.attention import SelfAttention

@@ -5,13 +5,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from model.batch import Batch
+from model.batch import FINAL, Batch
 from model.config import ModelConfig
 from model.layers.rope import rotation_table
 from model.layers.vocabulary import Vocabulary
 from ops.tables import Places
-
-FINAL = -1  # among the layers to tap, the hidden states after the model's last norm
 
 
 class Attention(Protocol):

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model.batch import Batch
+from model.batch import FINAL, Batch
 from model.build import Model
-from model.drafts.head import FINAL
 from model.sharding import Shard
 from ops.attention.choose import choose_attention
 from ops.attention.interface import Attend, ChunkAttention, Geometry, Load, Spans
