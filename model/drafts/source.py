@@ -45,7 +45,9 @@ def open_head(folder: Path, model: ModelConfig, load_format: str) -> HeadSource:
 
 
 def fit_to_model(config: ModelConfig, model: ModelConfig) -> ModelConfig:
-    """Past its own context a draft may be poor, but it cannot change the output."""
-    return replace(
-        config, dtype=model.dtype, has_fp8_cache=model.has_fp8_cache, max_length=model.max_length
-    )
+    """Past its own context a draft may be poor, but it cannot change the output.
+
+    Only our own layers are sure to have positions there.
+    """
+    length = config.max_length if config.is_generic else model.max_length
+    return replace(config, dtype=model.dtype, has_fp8_cache=model.has_fp8_cache, max_length=length)

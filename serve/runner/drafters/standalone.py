@@ -80,8 +80,12 @@ class StandaloneDrafter(TreeDrafter):
         yield self._prepare_reading(roots, sizes, has_roots=True)
 
     def _predict(self, batch: Batch, nodes: Tensor) -> Tensor:
-        tokens = batch.places.token.clamp(max=self._model.config.vocab_size - 1)
-        return self._model(batch._replace(places=batch.places._replace(token=tokens)))
+        config, places = self._model.config, batch.places
+        known = places._replace(
+            token=places.token.clamp(max=config.vocab_size - 1),
+            position=places.position.clamp(max=config.max_length - 1),
+        )
+        return self._model(batch._replace(places=known))
 
     def _prepare_catching_up(
         self, rows: Spans, sizes: Sequence[int]
