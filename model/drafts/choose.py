@@ -15,6 +15,7 @@ from model.drafts.nextn import NextN
 from model.drafts.source import fit_to_model, open_head
 from model.drafts.stored_nextn import name_nextn_layer, spare_plain_nextn
 from model.errors import ModelError
+from model.quantization import find_settings
 from model.sharding import Shard
 from model.source import read_fields
 from model.weights import Weights
@@ -38,6 +39,8 @@ def build_head(
     head: DraftHead
     if not is_third and "kv_lora_rank" in read_fields(folder / "config.json", {}):
         config = fit_to_model(load_model_config(folder), model.config)
+        if not (config.quantization or find_settings(model.config.source.to_dict())):
+            config = replace(config, quantization=model.config.quantization)  # that of the flag
         if load_format != "dummy":
             config = spare_plain_nextn(config, Checkpoint(folder, load_format))
         weights = start_weights(config, model_weights.device)

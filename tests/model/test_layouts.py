@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from model.build import build_model, start_weights
 from model.checkpoint import Checkpoint
 from model.config_file import load_model_config
+from model.drafts.choose import build_head
 from model.errors import ModelError
 from model.sharding import Shard
 from model.stored import fit_to_checkpoint
@@ -143,6 +144,19 @@ def test_quantizing_at_load_includes_the_nextn_layer(headers):
     folder = headers.save("model", fields, expand(deepseek(plain, 4) | nextn(4, plain)))
     config = fit_to_checkpoint(load_model_config(folder, quantization="fp8"), Checkpoint(folder))
     assert config.quantization.format_of("model.layers.4.self_attn.o_proj")
+
+
+def test_and_one_in_a_folder_of_its_own(headers):
+    fields = read_shape("deepseek-v3", num_hidden_layers=4, quantization_config=None)
+    own = fields | {"num_hidden_layers": 1, "architectures": ["DeepseekV3ForCausalLMNextN"]}
+    config = load_model_config(headers.save("model", fields, {}), quantization="fp8")
+    weights = start_weights(config, torch.device("meta"))
+    model = build_model(weights, config, Shard())
+    folder = headers.save("head", own, expand(nextn(0, plain)))
+
+    head, _ = build_head(model, weights, Shard(), folder, False, "auto")
+
+    assert head.config.quantization.format_of("model.layers.0.self_attn.o_proj")
 
 
 @SHARDS
