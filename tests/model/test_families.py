@@ -46,9 +46,11 @@ def test_experts_on_several_ranks(tmp_path, device, family, num_ranks, ep_size):
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4
 
 
-@pytest.mark.parametrize("family", ["phi", "gemma3", "qwen2-moe"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen2", "qwen3", "phi", "gemma3", "qwen2-moe"]
+)
 @pytest.mark.parametrize("num_ranks", [2, pytest.param(5, marks=pytest.mark.slow)])
-def test_transformers_layers_on_several_ranks(tmp_path, device, family, num_ranks):
+def test_the_other_families_on_several_ranks(tmp_path, device, family, num_ranks):
     reference = save_model(tmp_path, family)
     _, replies = generate_with_chunks_and_cache_hits(tmp_path, device, num_ranks=num_ranks)
     assert max(worst_error(reference, reply) for reply in replies) < 2e-4

@@ -189,6 +189,11 @@ class ClampedNorm(LlamaRMSNorm):
         return super().forward(hidden.clamp(-6e4, 6e4))
 
 
+class WideningNorm(LlamaRMSNorm):
+    def forward(self, hidden):
+        return super().forward(hidden).float()
+
+
 @pytest.mark.parametrize(
     ("make", "is_fused"),
     [
@@ -196,6 +201,7 @@ class ClampedNorm(LlamaRMSNorm):
         (Gemma3RMSNorm, True),
         (CohereLayerNorm, False),
         (ClampedNorm, False),
+        (WideningNorm, False),
         (partial(torch.nn.LayerNorm, bias=False), False),
     ],
 )
@@ -212,3 +218,23 @@ def test_only_rms_norms_are_fused(make, is_fused, dtype):
 
     assert ("forward" in vars(norm)) == is_fused
     torch.testing.assert_close(norm(hidden), expected)
+
+
+def test_a_served_model_has_its_norms_fused(tmp_path, monkeypatch):
+    reference, prompts = save_model(tmp_path, "gemma3"), random_prompts([9])
+    engine = Offline(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Gemma3RMSNorm, "forward", Mock(side_effect=AssertionError))
+        (reply,) = engine.generate(prompts, greedy(4))
+    assert worst_error(reference, reply) < 2e-4
+
+
+def test_a_request_may_outgrow_a_drafts_table_of_positions(tmp_path, random_widths):
+    reference = save_model(tmp_path / "model", "phi")
+    config = transformers.GPT2Config(**SMALL | {"max_position_embeddings": 64})
+    transformers.GPT2LMHeadModel(config).save_pretrained(draft := tmp_path / "draft")
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(draft)}
+
+    (reply,) = Offline(tmp_path / "model", **options).generate(random_prompts([100]), greedy(8))
+
+    assert worst_error(reference, reply) < 2e-4

@@ -44,15 +44,16 @@ def _recognize(module: Any, eps: float) -> Formula | None:
     weight, hidden = noise[0], noise[1:].view(2, 4, -1) * torch.logspace(-4, 5, 4)[:, None]
     with suppress(Exception):  # the model's code may fail in any way on such an input
         expected = functional_call(module, {"weight": weight}, hidden)
-        for formula in (_scale, _scale_around_one):
+        narrow = functional_call(module, {"weight": weight.bfloat16()}, hidden.bfloat16())
+        for formula in (_scale, _scale_around_one) if narrow.dtype == torch.bfloat16 else ():
             if formula(hidden, weight, eps).allclose(expected, TOLERANCE, TOLERANCE):
                 return formula
     return None
 
 
 def _normalize(module: Any, formula: Formula, eps: float, *args: Tensor, **named: Tensor) -> Any:
-    """With two dtypes, only the model's own code knows which the result should have."""
-    (hidden,) = *args, *named.values()
-    if hidden.dtype != module.weight.dtype:
-        return type(module).forward(module, hidden)
+    """A call unlike those that were tried goes to the model's own code."""
+    hidden, *others = *args, *named.values()
+    if others or (hidden.dtype, hidden.shape[-1:]) != (module.weight.dtype, module.weight.shape):
+        return type(module).forward(module, *args, **named)
     return formula(hidden, module.weight, eps)
