@@ -29,8 +29,10 @@ class Slice(NamedTuple):
 
     @property
     def ranges(self) -> list[range]:
-        chosen = self.rows, self.columns
-        return [range(size) if own is None else own for size, own in zip(self.shape, chosen)]  # noqa: B905
+        """Of each dimension. A scalar has one row."""
+        chosen = {0: self.rows, 1: self.columns}
+        whole = enumerate(map(range, self.shape or (1,)))
+        return [every if (own := chosen.get(dim)) is None else own for dim, every in whole]
 
 
 class _Entry(NamedTuple):
@@ -105,8 +107,9 @@ class Checkpoint:
         self, name: str, index: Sequence[range] = (), device: torch.device | None = None
     ) -> Tensor:
         """In its stored type, whatever that is. `index` chooses among the first dimensions."""
-        slices = tuple(slice(part.start, part.stop) for part in index)
-        tensor: Tensor = self._entries[name].data[slices or ...]
+        shape, _, data = self._entries[name]
+        slices = tuple(slice(part.start, part.stop) for part in index[: len(shape)])
+        tensor: Tensor = data[slices or ...]
         if device and device.type == "cuda":
             with torch.cuda.device(device):  # pinning reads the file outside the driver's lock
                 return tensor.contiguous().pin_memory().to(device)

@@ -102,6 +102,10 @@ def save_model(folder, family, device="cpu", dtype=torch.float32, **fields):
     """
     name, own_fields = FAMILIES[family]
     config = getattr(transformers, f"{name}Config")(**SMALL | own_fields | fields)
+    return save_random(folder, config, device, dtype)
+
+
+def save_random(folder, config, device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)

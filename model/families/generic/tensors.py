@@ -22,7 +22,7 @@ def find_stored(model: Any) -> dict[str, list[Slice]]:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     probes, owners, start = {}, {}, 0
     for name, shape in shapes.items():
-        probe = torch.empty((*shape[:-1], 2) if len(shape) > 1 else shape, dtype=torch.int32)
+        probe = torch.empty(_narrow(shape), dtype=torch.int32)
         probes[name] = probe.copy_(torch.arange(start, start + probe.numel()).view(probe.shape))
         owners[start], start = name, start + probe.numel()
     saved = revert_weight_conversion(model, probes).items()
@@ -32,14 +32,21 @@ def find_stored(model: Any) -> dict[str, list[Slice]]:
     for name, rows in sorted(saved, key=lambda item: item[1].flatten()[:1].tolist()):
         owner = owners.get(start, owner)
         expected = torch.arange(start, start + rows.numel(), dtype=torch.int32)
-        is_plain = rows.dim() > 0 and rows.shape[1:] == ((2,) if shapes[owner][1:] else ())
-        if not (is_plain and rows.flatten().equal(expected)):
-            raise ModelError(f"its tensor {name} is not stored as plain rows of a matrix")
-        stored.setdefault(owner, []).append(Slice(name, (len(rows), *shapes[owner][1:][-1:])))
+        whole = shapes[owner]
+        is_plain = rows.dim() > 0 and rows.shape[1:] == ((2,) if whole[1:] else ())
+        is_whole = rows.shape == _narrow(whole)
+        if not ((is_plain or is_whole) and rows.flatten().equal(expected)):
+            raise ModelError(f"its tensor {name} is not stored whole or as plain rows of a matrix")
+        shape = whole if is_whole else (len(rows), *whole[1:][-1:])
+        stored.setdefault(owner, []).append(Slice(name, shape))
         start += rows.numel()
     if unmatched := shapes.keys() - stored.keys():
         raise ModelError(f"its tensor {min(unmatched)} is stored as a part of another")
     return stored
+
+
+def _narrow(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-1], 2) if len(shape) > 1 else shape
 
 
 def find_split_linears(model: Any) -> dict[str, str]:
