@@ -89,7 +89,7 @@ class GrammarConstraint:
 
     def amend(self, mask: Mask, path: Sequence[int]) -> None:
         """Apply the rules to the grammar's mask for what follows these drafts."""
-        forced = self.find_forced(path)
+        forced = self.find_forced(path) if self._thought else None
         if forced is not None and _allows(mask, forced):  # not so within a character
             mask[:] = 0
             _allow(mask, [forced])
@@ -112,7 +112,7 @@ class GrammarConstraint:
 
 
 def _allows(mask: Mask, token: int) -> bool:
-    return bool(int(mask[token // 32]) >> token % 32 & 1)
+    return bool(mask.item(token // 32) >> token % 32 & 1)
 
 
 def _allow(mask: Mask, tokens: Iterable[int]) -> None:

@@ -17,12 +17,13 @@ from llguidance.numpy import (
     fill_next_token_bitmask_par_with_draft_tokens,
     get_bitmask_shape,
 )
+from numpy.typing import NDArray
 
 from serve.grammar.compiler import explain_failure
 from serve.grammar.constraint import GrammarConstraint
 from serve.plan import Ints, Masks, Tree
 
-ALL_ALLOWED = -1
+ALL_ALLOWED = 2**32 - 1
 
 
 class Chain(NamedTuple):
@@ -43,7 +44,7 @@ def fill_masks(trees: Sequence[Tree]) -> Masks:
     vocabulary = constraints[0].rules.vocabulary
     _consume(vocabulary.executor, [(c.matcher, c.catch_up()) for c in constraints])
     nodes: list[int] = []
-    chains_by_tree = [list(_find_chains(tree, nodes)) for tree in trees]
+    chains_by_tree = [_find_chains(*pair, nodes) for pair in zip(trees, constraints, strict=True)]
     bits = np.empty(get_bitmask_shape(len(nodes), vocabulary.size), np.int32)
     for round in zip_longest(*chains_by_tree):
         _fill_round(vocabulary.executor, [chain for chain in round if chain], bits)
@@ -57,12 +58,20 @@ def _consume(executor: LLExecutor, feeds: list[tuple[LLMatcher | None, list[int]
         depth += 1
 
 
-def _find_chains(tree: Tree, nodes: list[int]) -> Iterator[Chain]:
+def _find_chains(tree: Tree, constraint: GrammarConstraint, nodes: list[int]) -> list[Chain]:
     """Cover the nodes that need a mask, and append them to `nodes`."""
-    constraint = cast(GrammarConstraint, tree.constraint)
+    if constraint.has_ended or not (constraint.matcher or constraint.may_reason):
+        return []
+    if constraint.matcher and not tree.drafts:  # as are most rows of a step that has many
+        nodes.append(tree.first_node)
+        return [Chain(constraint, len(nodes) - 1, [], [])]
+    return list(_find_valid_chains(tree, constraint, nodes))
+
+
+def _find_valid_chains(
+    tree: Tree, constraint: GrammarConstraint, nodes: list[int]
+) -> Iterator[Chain]:
     matcher = constraint.matcher
-    if constraint.has_ended or not (matcher or constraint.may_reason):
-        return
     for lead, drafts, members in _cut(tree):
         path = constraint.cut_at_stop(lead + drafts)
         num_valid = matcher.validate_tokens(path) if matcher and path else len(path)
@@ -97,11 +106,12 @@ def _cut(tree: Tree) -> list[tuple[list[int], list[int], Sequence[int]]]:
 def _fill_round(executor: LLExecutor, chains: list[Chain], bits: Ints) -> None:
     """No two of the chains have the same matcher."""
     _consume(executor, [(chain.constraint.matcher, chain.lead) for chain in chains if chain.lead])
+    unsigned = bits.view(np.uint32)
     single: list[tuple[LLMatcher, int]] = []
     drafted: list[tuple[LLMatcher, int, list[int]]] = []
     for constraint, first_row, _, drafts in chains:
         if not (matcher := constraint.matcher):
-            bits[first_row] = ALL_ALLOWED
+            unsigned[first_row] = ALL_ALLOWED
         elif drafts:
             drafted.append((matcher, first_row, drafts))
         else:
@@ -111,10 +121,10 @@ def _fill_round(executor: LLExecutor, chains: list[Chain], bits: Ints) -> None:
     if drafted:
         fill_next_token_bitmask_par_with_draft_tokens(executor, drafted, bits)
     for chain in chains:
-        _settle(chain, bits)
+        _settle(chain, unsigned)
 
 
-def _settle(chain: Chain, bits: Ints) -> None:
+def _settle(chain: Chain, bits: NDArray[np.uint32]) -> None:
     """Take back the chain's lead, and apply what the grammar does not know."""
     constraint, first_row, lead, drafts = chain
     matcher = constraint.matcher
@@ -125,4 +135,4 @@ def _settle(chain: Chain, bits: Ints) -> None:
         bits[first_row : first_row + len(drafts) + 1] = ALL_ALLOWED
     elif constraint.amends_masks:
         for depth in range(len(drafts) + 1):
-            constraint.amend(bits[first_row + depth].view(np.uint32), lead + drafts[:depth])
+            constraint.amend(bits[first_row + depth], lead + drafts[:depth])
