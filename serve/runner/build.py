@@ -12,7 +12,6 @@ import torch
 from model.build import Model, build_model, find_geometry, start_weights
 from model.checkpoint import Checkpoint
 from model.config import ModelConfig
-from model.errors import ModelError
 from model.sharding import Shard
 from model.stored import fit_to_checkpoint
 from model.weights import Weights
@@ -25,7 +24,13 @@ from serve.runner.drafters.interface import Recipe
 from serve.runner.drafters.setting import Setting
 from serve.runner.graphs import choose_graph_sizes
 from serve.runner.invariance import check_invariance
-from serve.runner.memory import GIB, choose_capacity, free_bytes
+from serve.runner.memory import (
+    GIB,
+    check_host_has_room,
+    choose_capacity,
+    explain_exhaustion,
+    free_bytes,
+)
 from serve.runner.reload import reload_weights
 from serve.runner.runner import Runner
 from serve.runner.trials import Trials
@@ -43,9 +48,11 @@ def build_runner(
 ) -> Runner:
     """Every rank calls this at the same time."""
     device_bytes, shard = free_bytes(device), replace(shard, is_invariant=model_config.is_invariant)
-    if config.load_format != "dummy":
-        model_config = fit_to_checkpoint(model_config, Checkpoint(folder, config.load_format))
     try:
+        if config.load_format != "dummy":
+            model_config = fit_to_checkpoint(model_config, Checkpoint(folder, config.load_format))
+        if device.type == "cpu":
+            check_host_has_room(model_config, shard, device_bytes)
         weights = start_weights(model_config, device)
         model = build_model(weights, model_config, shard)
         recipe = choose_recipe(Setting(config, model, weights, folder, shard))
@@ -69,11 +76,8 @@ def build_runner(
         runner = Runner(model, shard, geometry, capacity, device, recipe, reload)
         _log_capacity(runner, model_config, weight_bytes)
         _warm_up(runner, graph_sizes, long_chunks)
-    except torch.OutOfMemoryError as error:
-        raise ModelError(
-            f"the model does not fit in the {device_bytes / GIB:.1f} GiB free on {device}; use "
-            "more GPUs, or lower --mem-fraction-static if the weights alone fit"
-        ) from error
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise explain_exhaustion(device, device_bytes) from error
     return runner
 
 

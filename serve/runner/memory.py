@@ -8,7 +8,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from launch.memory import free_host_bytes
-from model.build import count_activations
+from model.build import build_model, count_activations, start_weights
 from model.config import ModelConfig
 from model.errors import ModelError
 from model.sharding import Shard
@@ -24,6 +24,8 @@ GIB = 2**30
 LARGE_GPU_BYTES = 60 * GIB
 GPU_SLACK_BYTES = 2 * GIB  # for libraries' workspaces, graphs and fragmentation
 CPU_POOL_BYTES = 4 * GIB  # by default, for all ranks together
+MORE = {"cuda": "use more GPUs", "cpu": "give the server more memory"}
+SMALLER = "choose a smaller or quantized model"
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,24 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return free_host_bytes()
+
+
+def check_host_has_room(model: ModelConfig, shard: Shard, host_bytes: int) -> None:
+    """Under `ulimit -v`, even reserving the weights could make another thread abort."""
+    weights = start_weights(model, torch.device("meta"))
+    build_model(weights, model, shard)
+    if weights.num_bytes >= host_bytes:
+        raise ModelError(
+            f"the model does not fit: a rank's weights take {weights.num_bytes / GIB:.1f} GiB, and "
+            f"{host_bytes / GIB:.1f} are free; {MORE['cpu']}, or {SMALLER}"
+        )
+
+
+def explain_exhaustion(device: torch.device, device_bytes: int) -> ModelError:
+    return ModelError(
+        f"the model does not fit in the {device_bytes / GIB:.1f} GiB free on {device}; "
+        f"{MORE[device.type]}, or lower --mem-fraction-static if the weights alone fit"
+    )
 
 
 def choose_capacity(
@@ -98,9 +118,9 @@ def choose_capacity(
 def _explain_shortage(
     device: torch.device, device_bytes: int, weight_bytes: int, working_bytes: int
 ) -> ModelError:
-    more = "use more GPUs" if device.type == "cuda" else "give the server more memory"
+    more = MORE[device.type]
     if weight_bytes >= device_bytes:
-        remedy = f"{more}, or choose a smaller or quantized model"
+        remedy = f"{more}, or {SMALLER}"
     elif weight_bytes + working_bytes >= device_bytes:
         remedy = f"{more}, or lower --max-running-requests or --chunked-prefill-size"
     else:

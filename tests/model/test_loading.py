@@ -63,6 +63,12 @@ def test_what_cannot_be_served_is_refused_with_its_cause(folder, options, messag
         Offline(folder, **options)
 
 
+def test_weights_too_large_for_the_host_are_not_even_reserved(folder, monkeypatch):
+    monkeypatch.setattr("serve.runner.memory.free_host_bytes", lambda: 1000)
+    with pytest.raises(ModelError, match="a rank's weights take"):
+        Offline(folder)
+
+
 def test_a_folder_without_a_config_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"cannot read .*config\.json"):
         load_model_config(tmp_path)
