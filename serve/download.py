@@ -132,6 +132,6 @@ def _explain(error: Exception, revision: str | None) -> str:
             return f"cannot be stored: {error}. Choose another --download-dir or HF_HOME"
     detail = " ".join(str(error.__cause__ or error).split()).rstrip(".")
     return (
-        f"is not a folder, and downloading it failed: {detail}. Check the network and any proxy, "
-        "or name a local copy"
+        f"is not a folder, and downloading it failed: {detail}. Check the name, the network and "
+        "any proxy, or name a local copy"
     )

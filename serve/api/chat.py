@@ -140,12 +140,13 @@ class ChatBody(OpenAiBody, kw_only=True):
             raise BadField("tool_choice", "demands a call, but there are no tools")
         if not self.tools or choice == "none":
             return None
+        if not ((format and format.adapt) or reads_tools(template)):
+            flags = "--chat-template" if format else "--chat-template and --tool-call-parser"
+            problem = "the model's chat template leaves them out"
+            raise BadField("tools", f"{problem}; start the server with {flags}")
         if format is None:
             problem = "this model's format of tool calls is unknown"
             raise BadField("tools", f"{problem}; start the server with --tool-call-parser")
-        if not (format.adapt or reads_tools(template)):
-            problem = "the model's chat template leaves them out"
-            raise BadField("tools", f"{problem}; start the server with --chat-template")
         schemas = {tool.function.name: _find_schema(tool) for tool in self.tools}
         if len(schemas) < len(self.tools):
             raise BadField("tools", "two of them have the same name")

@@ -75,7 +75,7 @@ def test_without_a_network_only_the_cache_serves(hub, use_hub):
         deaf.bind(("127.0.0.1", 0))
         use_hub(f"http://127.0.0.1:{deaf.getsockname()[1]}")
         assert open_model("a/model").folders == folders
-        with pytest.raises(LaunchError, match=r"refused\. Check the network"):
+        with pytest.raises(LaunchError, match=r"refused\. Check the name, the network"):
             open_model("a/model", download_dir="empty")
 
 
