@@ -1,4 +1,5 @@
 import gzip
+import json
 from contextlib import closing
 
 import pytest
@@ -119,3 +120,11 @@ def test_each_slurm_replica_has_its_own_shard_and_output(monkeypatch):
     assert (config.batch_output, config.batch_shard) == ("out/b-3.jsonl", (3, 4))
     with pytest.raises(SystemExit, match="2"):
         slurm._share_batch([*flags, "--batch-shard=0/2"], 3)
+
+
+def test_results_that_version_0_1_wrote_are_resumed(batch):
+    batch.input.write_text('{"custom_id": "a"}\n\n{"custom_id": "b"}\n')
+    record = {"id": "batch_req_59110b56540f_eaadd647a4e8_0of1_1", "custom_id": "a", "error": None}
+    batch.output.write_text(json.dumps(record) + "\n")
+    with closing(batch.open(model_path="owner/model")) as files:
+        assert (files.results.num_results, files.num_missing) == (1, 1)
