@@ -178,7 +178,7 @@ def _latent_tile(geometry: Geometry, is_wide: bool, num_queries: int) -> Attenti
         return AttentionTile(is_wide, 16, 16, 8, 1, gpu.num_sms)
     if gpu.is_hopper and not geometry.has_fp8_cache:
         if num_queries >= 64:
-            return AttentionTile(is_wide, 64, 32, 8, 5, gpu.num_sms)
+            return AttentionTile(is_wide, 64, 64, 8, 3, gpu.num_sms)
         return AttentionTile(is_wide, num_queries, 64, 8, 5, gpu.num_sms)
     if num_queries >= 32:
         return AttentionTile(is_wide, 32, 32, 8, 3, gpu.num_sms)
