@@ -87,6 +87,7 @@ def measure(weights: Weights, folder: Path) -> dict[str, dict[str, float]]:
             start_s = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start_s)
+            print(f"{name}: {times[name][-1]:.2f} s", file=sys.stderr)
     num_gb = sum(path.stat().st_size for path in paths) / 1e9
     return {
         name: {"wall_s": round(median(own), 2), "gb_s": round(num_gb / median(own), 2)}
