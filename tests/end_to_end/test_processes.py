@@ -243,8 +243,7 @@ def test_a_frozen_follower_is_named_and_killed(launch):
     assert server.wait_for_exit(10) != 0
     (cause,) = server.causes
     assert re.search(r"rank 1 has been silent for \d+ s, since step \d+", cause)
-    # Of the one thread that runs as it is dumped, the stack may be cut short.
-    assert re.search("in (_sleep|run_rank)", server.log.partition("Killing rank 1")[2])
+    assert "in _sleep" in server.log.partition("Killing rank 1")[2]
     assert reply.result().status == 500
 
 
